@@ -1,0 +1,17 @@
+"""Slipstream: ComfyUI's entry point, and `compile_module` for use without ComfyUI."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .modules.runtime.module import compile_module
+
+__all__ = ["WEB_DIRECTORY", "comfy_entrypoint", "compile_module"]
+
+WEB_DIRECTORY = "web"
+
+
+def comfy_entrypoint() -> Any:
+    from .nodes import SlipstreamExtension
+
+    return SlipstreamExtension()

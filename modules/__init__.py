@@ -1,0 +1,1 @@
+"""The compile-and-cache layer. Imports go one way: host -> runtime -> engines -> graph."""

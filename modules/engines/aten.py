@@ -1,0 +1,45 @@
+"""Runs a program on torch's own kernels. It needs no compiler and is ready at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..graph.passes.aliasing import Aliases
+from ..graph.passes.nodes import arguments, replace
+from ..graph.program import Program
+from .interface import Engine, Files, Runner
+from .kernels import derived
+from .kernels.norm import group_norm
+
+aten = torch.ops.aten
+# Operators that can overwrite their first argument, which saves a pass over fresh memory.
+_IN_PLACE: dict[Any, Any] = {aten.silu.default: aten.silu_.default, aten.gelu.default: aten.gelu_.default}
+
+
+class Aten(Engine):
+    name = "aten"
+
+    def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
+        graph = program.to_graph()
+        _reuse_memory(graph)
+        if program.device.type == "cpu":
+            for node in graph.find_nodes(op="call_function", target=aten.group_norm.default):
+                replace(node, group_norm, *list(arguments(node).values())[:5])
+        forward = fx.GraphModule(torch.nn.Module(), graph).forward
+        return lambda tensors: forward(*tensors)
+
+    def release(self) -> None:
+        derived.release()
+
+
+def _reuse_memory(graph: fx.Graph) -> None:
+    aliases = Aliases(graph)
+    for node in graph.nodes:
+        if node.target in _IN_PLACE:
+            source = node.args[0]
+            if source.op != "placeholder" and aliases.root(source) is source and len(source.users) == 1:
+                node.target = _IN_PLACE[node.target]

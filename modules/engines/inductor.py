@@ -1,0 +1,117 @@
+"""Generates C++ or Triton for a program with AOTInductor. The result loads without the compiler."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..graph.passes.aliasing import Aliases
+from ..graph.passes.nodes import schema_of
+from ..graph.program import Program
+from ..graph.tracing import Tracer, guards_hold, tracing_context
+from .interface import Engine, Files, OutsideGuards, Runner, Shapes
+
+aten = torch.ops.aten
+_LIBRARY_CALLS = (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.scaled_dot_product_attention, aten.sym_size)
+_GUARDS = "guards.txt"
+_OPTIONS = {
+    "aot_inductor.package": True,  # Lists every file that the library needs.
+    "fallback_random": True,  # Noise must follow torch's seed.
+    "cpp.dynamic_threads": True,  # The server's thread count need not be the worker's.
+    "layout_optimization": False,  # The rewrites have chosen the layout.
+}
+
+
+class Inductor(Engine):
+    name = "inductor"
+    builds_files = True
+
+    def missing(self, device_type: str) -> str | None:
+        compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+        if shutil.which(compiler) is None:
+            return f"Inductor needs a C++ compiler, and {compiler} was not found. Install it, or name another in CXX."
+        if device_type not in ("cpu", "cuda"):
+            return f"Inductor runs on cpu and cuda here, not on {device_type}. Choose the engine auto or aten."
+        if device_type == "cuda" and importlib.util.find_spec("triton") is None:
+            package = "triton-windows" if sys.platform == "win32" else "triton"
+            return f"Inductor needs Triton on a GPU. Install it with: pip install {package}"
+        return None
+
+    def has_work(self, program: Program) -> bool:
+        graph = program.to_graph()
+        aliases = Aliases(graph)
+        return bool(program.outputs["tuple"]) and any(
+            schema_of(node) is not None
+            and aliases.root(node) is node
+            and node.target.namespace == "aten"
+            and node.target.overloadpacket not in _LIBRARY_CALLS
+            for node in graph.nodes
+        )
+
+    def version(self, program: Program) -> str:
+        return _triton_version() if program.device.type == "cuda" else ""
+
+    def build(self, program: Program, shapes: Shapes) -> Files:
+        import torch._inductor
+
+        tracer = Tracer()
+        symbols: dict[int | str, Any] = {}
+        inputs = []
+        for spec, shape in zip(program.inputs, shapes, strict=True):
+            for name, hint in zip(spec.shape, shape, strict=True):
+                if name not in symbols:
+                    symbols[name] = name if isinstance(name, int) else tracer.size(hint)
+            sizes = [symbols[name] for name in spec.shape]
+            inputs.append(tracer.tensor(sizes, getattr(torch, spec.dtype), spec.device, spec.channels_last))
+        traced = tracer.trace(program.to_module(), inputs)
+        with tempfile.TemporaryDirectory(prefix="slipstream-") as folder, tracing_context():
+            options = {**_OPTIONS, "aot_inductor.output_path": folder}
+            made: Any = torch._inductor.aot_compile(traced, tuple(inputs), options=options)
+            # The library, the table of operators that it calls back, and any GPU binaries.
+            files = {path.name: path.read_bytes() for path in map(Path, made) if path.suffix not in (".cpp", ".o")}
+        # Inductor may assume more about sizes than the capture did, such as 32-bit indices.
+        return {**files, _GUARDS: tracer.guards(inputs).encode()}
+
+    def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
+        return _Library(files, program.device)
+
+
+class _Library:
+    def __init__(self, files: Files, device: torch.device) -> None:
+        # Loaded from a private copy of the verified bytes, so that the cache may change underneath.
+        folder = Path(tempfile.mkdtemp(prefix="slipstream-"))
+        remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        for name, content in files.items():
+            (folder / Path(name).name).write_bytes(content)
+        library = str(next(path for path in folder.iterdir() if path.suffix in (".so", ".pyd")))
+        self._guards = files[_GUARDS].decode()
+        self._runner: Any
+        if device.type == "cuda":
+            self._runner = torch._C._aoti.AOTIModelContainerRunnerCuda(library, 1, str(device), str(folder))
+        else:
+            self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(library, 1)
+            if os.name == "posix":  # Elsewhere an open file cannot be removed.
+                remove_folder()
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if not guards_hold(self._guards, tuple(tensor.shape for tensor in tensors)):
+            raise OutsideGuards
+        # Generated GPU code assumes 16-byte alignment, which a slice may lack.
+        return self._runner.run([x.clone() if x.is_cuda and x.data_ptr() % 16 else x for x in tensors])
+
+
+@functools.cache
+def _triton_version() -> str:
+    names = importlib.metadata.packages_distributions().get("triton", [])
+    return " ".join(map(importlib.metadata.version, names))

@@ -1,0 +1,69 @@
+"""Channels-last convolution, by the method that suits the sizes."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...graph.ops import conv2d_size
+from . import winograd
+from .derived import derived
+from .linear import linear
+from .onednn import SCRATCH_ELEMENTS, product
+from .strips import strips
+
+_MAX_PACKED_BYTES = 16 << 20
+_MIN_UNFOLDED_PIXELS = 256
+
+
+def conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], residual: Tensor | None
+) -> Tensor:
+    """The helpers work on [batch, height, width, channels], which is the channels-last layout made plain."""
+    image = x.permute(0, 2, 3, 1)
+    added = None if residual is None else residual.permute(0, 2, 3, 1)
+    geometry = (tuple(weight.shape[2:]), stride, padding)
+    if geometry == ((1, 1), [1, 1], [0, 0]):
+        return linear(image, weight, bias, "none", added).permute(0, 3, 1, 2)
+    is_plain_3x3 = geometry == ((3, 3), [1, 1], [1, 1])
+    transformed = derived(weight, winograd.transform) if is_plain_3x3 and winograd.pays(image, weight) else None
+    if transformed is not None:
+        result = winograd.convolve(image, transformed, bias)
+    elif weight.nbytes > _MAX_PACKED_BYTES and x.numel():
+        result = _unfolded(x, weight, bias, stride, padding)
+    else:
+        result = _direct(x, weight, bias, stride, padding)
+    return (result if added is None else result.add_(added)).permute(0, 3, 1, 2)
+
+
+def _direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]) -> Tensor:
+    x = x.contiguous(memory_format=torch.channels_last)
+    packed = derived(weight, _pack, tuple(stride), tuple(padding)) if x.numel() else None
+    if packed is None:
+        result = functional.conv2d(x, weight, bias, stride, padding)
+    else:
+        result = torch.ops.mkldnn._convolution_pointwise.default(
+            x, packed, bias, padding, stride, [1, 1], 1, "none", [], ""
+        )
+    return result.permute(0, 2, 3, 1).contiguous()
+
+
+def _pack(weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...]) -> Tensor:
+    typical_input = [2, weight.shape[1], 64, 64]
+    return torch.ops.mkldnn._reorder_convolution_weight.default(weight, padding, stride, [1, 1], 1, typical_input)
+
+
+def _unfolded(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]) -> Tensor:
+    """For a large weight: rearrange the image instead, and multiply with the weight as it lies."""
+    height, width = conv2d_size(x, weight, stride, padding)
+    result = x.new_empty((len(x), height, width, len(weight)))
+    matrix = weight.flatten(1)
+    padded = functional.pad(x.contiguous(), (padding[1], padding[1], padding[0], padding[0]))
+    windows = padded.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1])
+    pixels = max(_MIN_UNFOLDED_PIXELS, SCRATCH_ELEMENTS // matrix.shape[1])
+    for images, rows in strips(len(x), height, width, pixels):
+        columns = windows[images, :, rows].permute(1, 4, 5, 0, 2, 3).reshape(matrix.shape[1], -1).contiguous()
+        target = result[images, rows]
+        target.copy_(product(matrix, columns.t()).t().view(target.shape))
+    return result if bias is None else result.add_(bias)

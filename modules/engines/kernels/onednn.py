@@ -1,0 +1,32 @@
+"""oneDNN's matrix product. torch's default, MKL, is half as fast on AMD processors."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+# glibc maps blocks over 32 MB afresh each time, and their page faults cost as much as the arithmetic.
+SCRATCH_ELEMENTS = 2 << 20
+_TYPICAL_ROWS = 1024
+_POST_OPERATORS = {
+    "none": ("none", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+    "silu": ("swish", ""),
+    "sigmoid": ("sigmoid", ""),
+}
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    """activation(x @ weight.T + bias). `weight` is plain or packed."""
+    name, algorithm = _POST_OPERATORS[activation]
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, [], algorithm)
+
+
+def product_with(x: Tensor, weight: Tensor, bias: Tensor | None, operation: str, other: Tensor) -> Tensor:
+    """(x @ weight.T + bias), then "add" or "mul" with `other` of the same shape."""
+    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, operation)
+
+
+def pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight.default(weight.contiguous(), _TYPICAL_ROWS)

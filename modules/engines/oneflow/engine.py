@@ -1,0 +1,59 @@
+"""The OneFlow engine. OneFlow cannot save a plan, so plans are built from the stored program, per shape."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import platform
+import sys
+from collections.abc import Callable
+
+from ...graph.program import Program
+from ..interface import Engine, Files, Runner
+
+INSTALL = 'pip install oneflow==0.9.0 nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66 "numpy<2"'
+# OneFlow's CPU build has no half-precision matrix product.
+DTYPES = {"cpu": ("float32",), "cuda": ("float32", "float16")}
+
+
+class OneFlow(Engine):
+    name = "oneflow"
+
+    def __init__(self) -> None:
+        self._import_error: str | None = None
+
+    def missing(self, device_type: str) -> str | None:
+        if importlib.util.find_spec("oneflow") is None:
+            has_wheel = sys.version_info[:2] <= (3, 10) and (sys.platform, platform.machine()) == ("linux", "x86_64")
+            where = "" if has_wheel else " It needs Python 3.10 on x86-64 Linux, which this is not."
+            return f"OneFlow is not installed.{where} Install it with: {INSTALL}"
+        if device_type not in DTYPES:
+            return f"OneFlow runs on cpu and cuda, not on {device_type}. Choose the engine auto or aten."
+        return self._import_error
+
+    def has_work(self, program: Program) -> bool:
+        return any(spec.dtype in DTYPES.get(program.device.type, ()) for spec in program.inputs)
+
+    def version(self, program: Program) -> str:
+        return _version()
+
+    def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
+        try:
+            from .plans import PlannedProgram
+        except Exception as error:
+            self._import_error = f"OneFlow fails to import ({error}). Repair it with: {INSTALL}"
+            raise RuntimeError(self._import_error) from error
+        return PlannedProgram(program, on_plan)
+
+    def release(self) -> None:
+        if (plans := sys.modules.get(f"{__package__}.plans")) is not None:
+            plans.release()
+
+
+@functools.cache
+def _version() -> str:
+    try:
+        return importlib.metadata.version("oneflow")
+    except importlib.metadata.PackageNotFoundError:  # A source build on PYTHONPATH.
+        return ""

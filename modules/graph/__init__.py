@@ -1,0 +1,1 @@
+"""From a module call to a stored, rewritten ATen graph."""

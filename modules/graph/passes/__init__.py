@@ -1,0 +1,20 @@
+"""Graph rewrites, shared by all engines. They run once, between capture and the store."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from . import cleanup, fusion, layout, mutation
+
+
+def rewrite(graph: fx.Graph) -> None:
+    """Needs `meta["val"]` on every node, and their fake mode active."""
+    cleanup.remove_identities(graph)
+    is_pure = mutation.make_pure(graph)
+    cleanup.remove_dead_code(graph)
+    # Layout is invisible to pure code only: with writes, it decides which tensors share memory.
+    channels_last = is_pure and layout.prefer_channels_last(graph)
+    fusion.fuse_for_cpu(graph, is_pure, channels_last)
+    cleanup.remove_dead_code(graph)
+    layout.keep_outputs_fresh(graph)
+    graph.lint()

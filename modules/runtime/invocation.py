@@ -1,0 +1,159 @@
+"""One compiled call: run the program, check it on first use, and give back what stock would have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..engines.interface import OutsideGuards
+from ..graph.blueprint import Call
+from ..graph.values import decode
+from . import check, status
+from .executable import ALWAYS_READY
+from .library import Variant
+from .run import Run, running
+
+_SLOWER = "it is no faster compiled at this size"
+
+
+class AsStock(Exception):
+    """The call is to run as stock does. `remember` is called once stock has shown the call to be valid."""
+
+    def __init__(self, reason: str, is_failure: bool, remember: Callable[[], None] = lambda: None) -> None:
+        self.reason = reason
+        self.is_failure = is_failure
+        self.remember = remember
+
+
+class Invocation:
+    def __init__(
+        self, module: nn.Module, name: str, run: Run, variant: Variant, call: Call, args: Any, kwargs: Any
+    ) -> None:
+        assert variant.executable is not None
+        self._stock = lambda: module._call_impl(*args, **kwargs)
+        self._name = name
+        self._run = run
+        self._variant = variant
+        self._capture = variant.capture
+        self._executable = variant.executable
+        self._call = call
+        self._sizes = tuple(tensor.shape for tensor in call.inputs)
+        self._needs_check = False
+        self._race = variant.races.get(self._sizes) if run.settings.engine == "auto" else None
+
+    def execute(self, weights: list[Tensor]) -> None:
+        """Changes nothing that the caller can see: programs are pure."""
+        self._refuse_known_obstacles()
+        literals = [
+            torch.tensor(values, dtype=dtype, device=device)
+            for values, dtype, device in decode(self._capture.literals, int)
+        ]
+        tensors = [*self._call.inputs, *weights, *literals]
+        self._operands = [tensors[index] for index in self._capture.used]
+        self._engine = self._run.engine_for(self._executable, self._operands)
+        for engine, reason in self._executable.failures.items():
+            if self._run.settings.engine in ("auto", engine):
+                self._run.report(self._name, reason, is_failure=True)
+        try:
+            try:
+                self._execute_on_engine()
+            except OutsideGuards:
+                self._engine = ALWAYS_READY
+                self._execute_on_engine()
+        except Exception as error:
+            # Out of memory is the host's to handle: stock then raises it too, or fits.
+            is_passing = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            reason = f"{self._engine} failed to run it: {status.describe_error(error)}"
+            status.log.debug("Slipstream's engine failed.", exc_info=True)
+            raise AsStock(reason, True, lambda: None if is_passing else self._drop_engine(reason)) from None
+
+    def result(self) -> Any:
+        value, writes = decode(self._capture.result, self._resolve)
+        if self._needs_check:
+            expected, flaw = self._compare_with_stock(value)
+            if flaw is not None:
+                reason = f"{self._engine} failed the first-use check: {flaw}"
+                self._drop_engine(reason)
+                self._run.count("eager")
+                self._run.report(self._name, reason, is_failure=True)
+                return expected
+        for input_index, output_index in self._capture.mutated:
+            self._call.inputs[input_index].copy_(self._outputs[output_index])
+        if writes:
+            self._call.options.update(writes)
+        self._run.count(self._engine)
+        return value
+
+    def _refuse_known_obstacles(self) -> None:
+        if self._variant.failure is not None:
+            raise AsStock(self._variant.failure, is_failure=True)
+        if self._race is not None and self._race.is_lost:
+            raise AsStock(_SLOWER, is_failure=False)
+        for index, _ in self._capture.mutated:
+            written = self._call.inputs[index]
+            sharers = sum(
+                other.untyped_storage()._cdata == written.untyped_storage()._cdata for other in self._call.inputs
+            )
+            if sharers > 1 or not written.is_contiguous():
+                raise AsStock("it writes to an argument that is aliased or not contiguous", is_failure=False)
+
+    def _execute_on_engine(self) -> None:
+        device = self._executable.program.device
+        self._needs_check = self._engine not in self._variant.checked_engines or self._needs_race()
+        if self._needs_check:
+            with check.same_noise(device):  # Stock draws the same noise afterwards, and moves the generator on.
+                self._seconds = check.seconds_for(self._compute, device)
+        elif self._race is not None and self._race.is_open:
+            self._race.record(check.seconds_for(self._compute, device))
+        else:
+            self._compute()
+
+    def _needs_race(self) -> bool:
+        is_new_size = self._run.settings.engine == "auto" and self._race is None
+        return is_new_size and any(race.is_lost for race in self._variant.races.values())
+
+    def _compute(self) -> None:
+        specs = self._executable.program.inputs
+        inputs = [x.contiguous(memory_format=spec.memory_format) for x, spec in zip(self._operands, specs, strict=True)]
+        with torch.no_grad():
+            outputs = self._executable.runner(self._engine)(inputs)
+        self._outputs = list(map(_in_memory_order, outputs, self._capture.layouts))
+
+    def _compare_with_stock(self, value: Any) -> tuple[Any, str | None]:
+        results = []
+        with running(None):
+            seconds = check.seconds_for(lambda: results.append(self._stock()), self._executable.program.device)
+        ours = [value, [self._outputs[output] for _, output in self._capture.mutated]]
+        stock = [results[0], [self._call.inputs[written] for written, _ in self._capture.mutated]]
+        flaw = check.difference(ours, stock, self._operands)
+        if flaw is None:
+            self._variant.checked_engines.add(self._engine)
+            race = self._variant.races[self._sizes] = check.Race(seconds)
+            race.record(self._seconds)
+        return results[0], flaw
+
+    def _drop_engine(self, reason: str) -> None:
+        if self._engine == ALWAYS_READY:
+            self._variant.failure = reason
+        else:
+            self._executable.failures[self._engine] = reason
+
+    def _resolve(self, pointer: Sequence[Any]) -> Any:
+        match pointer:
+            case "output", index:
+                return self._outputs[index]
+            case "input", index:
+                return self._call.inputs[index]
+            case "size", index, axis:
+                return self._call.inputs[index].shape[axis]
+        return pointer[1]
+
+
+def _in_memory_order(tensor: Tensor, order: list[int]) -> Tensor:
+    """Stock's layout, which the code after the region may rely on, as `view` does."""
+    if order == sorted(order):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

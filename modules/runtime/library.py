@@ -1,0 +1,133 @@
+"""All captures and programs of this process, backed by the disk store."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+from ..graph import reads
+from ..graph.blueprint import Path as OptionPath
+from ..graph.capture import Capture
+from ..graph.fingerprint import digest
+from ..graph.program import Program
+from ..graph.tracing import guards_hold
+from ..graph.watch import Watch
+from ..store import Store
+from . import status, versions
+from .check import Race
+from .executable import Executable
+from .settings import cache_folder
+
+MAX_VARIANTS = 32
+
+
+class Variant:
+    """A capture, and what this process has learnt about it."""
+
+    def __init__(self, key: str, capture: Capture) -> None:
+        self.key = key
+        self.capture = capture
+        self.executable: Executable | None = None
+        self.checked_engines: set[str] = set()
+        self.failure: str | None = None
+        # By input sizes. Only the first size is raced, unless a race has been lost.
+        self.races: dict[Any, Race] = {}
+        self._globals: Watch | None = None
+        self._globals_match = False
+
+    def fits(self, key: str, shapes: tuple[Any, ...]) -> bool:
+        if key != self.key or not guards_hold(self.capture.guards, shapes):
+            return False
+        if self._globals is None or not self._globals.holds():
+            watch = Watch()
+            self._globals_match = reads.current_values(self.capture.reads, watch) == self.capture.read_values
+            self._globals = watch
+        return self._globals_match
+
+
+class Family:
+    """The captures of one module structure for one form of call. One store entry."""
+
+    def __init__(self, key: str, library: Library) -> None:
+        self._key = key
+        self._library = library
+        self.revealed: frozenset[OptionPath] = frozenset()
+        self._variants: list[Variant] = []
+        # By call: why it has no capture, and whether that is a failure.
+        self.refusals: dict[Any, tuple[str, bool]] = {}
+        self.refresh()
+
+    def find(self, key: str, shapes: tuple[Any, ...]) -> Variant | None:
+        for variant in self._variants:
+            if variant.fits(key, shapes):
+                variant.executable = variant.executable or self._library.executable(variant.capture.program)
+                if variant.executable is not None:
+                    return variant
+        return None
+
+    def refresh(self) -> None:
+        """Take in what other processes have stored."""
+        entry = self._library.read(self._key)
+        if entry is not None:
+            self.revealed |= {tuple(path) for path in entry["revealed"]}
+            stored = [Variant(key, Capture(**capture)) for key, capture in entry["variants"]]
+            known = [(variant.key, variant.capture) for variant in self._variants]
+            self._variants = [*self._variants, *(new for new in stored if (new.key, new.capture) not in known)]
+
+    def add(self, key: str, capture: Capture, program: Program) -> Variant:
+        variant = Variant(key, capture)
+        variant.executable = self._library.add_program(program)
+        with self._library.store.locked():
+            self.refresh()
+            others = [other for other in self._variants if (other.key, other.capture) != (key, capture)]
+            self._variants = [variant, *others][:MAX_VARIANTS]
+            variants = [[other.key, dataclasses.asdict(other.capture)] for other in self._variants]
+            self._library.write(self._key, {"revealed": sorted(self.revealed), "variants": variants})
+        return variant
+
+
+class Library:
+    def __init__(self, folder: Path) -> None:
+        self.store = Store(folder)
+        self._families: dict[str, Family] = {}
+        self._executables: dict[str, Executable] = {}
+        # By module structure. It stops the tracing of a module whose key changes at every call.
+        self.capture_attempts: collections.Counter[str] = collections.Counter()
+        # Held while tracing, which switches flags that are global to torch.
+        self.lock = threading.RLock()
+
+    def family(self, key: str) -> Family:
+        with self.lock:
+            if key not in self._families:
+                self._families[key] = Family(key, self)
+            return self._families[key]
+
+    def executable(self, program_digest: str) -> Executable | None:
+        with self.lock:
+            if program_digest not in self._executables and (data := self.read(program_digest)) is not None:
+                status.count("disk_hits")
+                self._executables[program_digest] = Executable(Program.from_json(data), self.store)
+            return self._executables.get(program_digest)
+
+    def add_program(self, program: Program) -> Executable:
+        self.write(program.digest, program.to_json())
+        return self._executables.setdefault(program.digest, Executable(program, self.store))
+
+    def read(self, key: str) -> Any:
+        files = self.store.read(digest([versions.software(), key]))
+        return None if files is None else json.loads(files["data.json"])
+
+    def write(self, key: str, data: Any) -> None:
+        self.store.write(digest([versions.software(), key]), {"data.json": json.dumps(data).encode()})
+
+
+_libraries: dict[Path, Library] = {}
+
+
+def library_in(default_folder: Path | None) -> Library:
+    folder = cache_folder(default_folder)
+    return _libraries.get(folder) or _libraries.setdefault(folder, Library(folder))

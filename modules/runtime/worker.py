@@ -1,0 +1,116 @@
+"""Talks to the child process that compiles and times programs. A crash there cannot reach the server."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+import torch
+
+from ..engines.interface import Files, Shapes
+from ..graph.program import Program
+
+JOB_SECONDS = 1800
+_SCRIPT = Path(__file__).with_name("worker_main.py")
+
+
+class WorkerError(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._log: IO[bytes] | None = None
+
+    def build(self, engine: str, program: Program, shapes: Shapes) -> Files:
+        return decode_files(self._ask(task="build", engine=engine, program=program.to_json(), shapes=shapes))
+
+    def measure(
+        self, engine: str, program: Program, shapes: Shapes, files: Files, to_beat: float | None
+    ) -> float | None:
+        """Seconds for one call. None if the engine has nothing to run at these sizes."""
+        return self._ask(
+            task="measure",
+            engine=engine,
+            program=program.to_json(),
+            shapes=shapes,
+            files=encode_files(files),
+            to_beat=to_beat,
+        )
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            kill_family(process.pid)
+            with contextlib.suppress(OSError):
+                process.communicate()
+        if self._log is not None:
+            self._log.close()
+
+    def _ask(self, **request: Any) -> Any:
+        try:
+            process = self._process = self._process or self._start()
+        except OSError as error:
+            raise WorkerError(f"its process did not start: {error}") from error
+        assert process.stdin is not None and process.stdout is not None
+        watchdog = threading.Timer(JOB_SECONDS, kill_family, [process.pid])
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            print(json.dumps({**request, "threads": torch.get_num_threads()}), file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+        except (OSError, ValueError):
+            answer = {"error": f"its process ended or hung: {self._last_words()}"}
+        finally:
+            watchdog.cancel()
+        if "error" in answer:
+            self.stop()  # An engine that has failed once cannot be trusted with the next job.
+            raise WorkerError(answer["error"])
+        return answer["result"]
+
+    def _start(self) -> subprocess.Popen[str]:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # With -s, as portable ComfyUI starts Python, the child must not see the user's other torch either.
+        command = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
+        environment = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        return subprocess.Popen(
+            [*command, str(_SCRIPT)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            text=True,
+        )
+
+    def _last_words(self) -> str:
+        assert self._log is not None
+        self._log.seek(0)
+        lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line[:1].strip()]
+        return " ".join(lines[-2:])[-300:]
+
+
+def kill_family(pid: int) -> None:
+    """Ends a process that we started, and the compilers that it started."""
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        for process in [*parent.children(recursive=True), parent]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def encode_files(files: Files) -> dict[str, str]:
+    return {name: base64.b64encode(content).decode() for name, content in files.items()}
+
+
+def decode_files(encoded: dict[str, str]) -> Files:
+    return {name: base64.b64decode(text) for name, text in encoded.items()}

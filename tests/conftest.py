@@ -1,0 +1,63 @@
+import os
+import sys
+import types
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# By path: the pack's root must stay off sys.path, where its `nodes` would hide ComfyUI's.
+sys.modules["tools"] = types.ModuleType("tools")
+sys.modules["tools"].__path__ = [str(Path(__file__).parents[1] / "tools")]
+
+from tools.imports import import_pack
+
+import_pack()
+
+from comfyui_slipstream.modules.engines import ENGINES  # noqa: E402
+from comfyui_slipstream.modules.runtime import status  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def require_engine(name):
+    reason = ENGINES[name].missing("cpu")
+    if reason and name in os.environ.get("SLIPSTREAM_REQUIRED_ENGINES", "").split():
+        pytest.fail(f"{name} must be tested here: {reason}")
+    if reason:
+        pytest.skip(reason)
+    return name
+
+
+@pytest.fixture(scope="session", params=["aten", "oneflow", "inductor"])
+def engine(request):
+    return require_engine(request.param)
+
+
+@pytest.fixture(scope="session")
+def oneflow():
+    return require_engine("oneflow")
+
+
+@pytest.fixture(scope="session")
+def inductor():
+    return require_engine("inductor")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def strict_mode_and_an_empty_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLIPSTREAM_STRICT", "1")
+        patch.setenv("SLIPSTREAM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def gained():
+    """Gives a function that tells what this process's status counters gained since it was last called."""
+    from tools.counters import Gains
+
+    return Gains(status.snapshot)
