@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -37,7 +37,7 @@ class Coverage:
 
 
 def measure(architecture: Architecture, is_patched: bool = False) -> Coverage:
-    """Runs on the ATen engine with an empty cache, so that no entry reuses another's captures."""
+    """Runs on the ATen engine. Captures that are already in the cache are not counted."""
     import_host()
     import_pack()
     from comfyui_slipstream.modules.host.session import Session
@@ -54,7 +54,8 @@ def measure(architecture: Architecture, is_patched: bool = False) -> Coverage:
         with Session(Settings("aten", "wait"), None).serving(model):
             return stock(variant)
 
-    with _fresh_start(), torch.inference_mode():
+    # The status lists a reason once, and entries share class names.
+    with mock.patch.dict(status._reasons, fallbacks={}, splits={}), torch.inference_mode():
         gained = Gains(status.snapshot)
         with _flop_counter() as total:
             expected = stock(0)
@@ -64,19 +65,6 @@ def measure(architecture: Architecture, is_patched: bool = False) -> Coverage:
         first = gained()
         errors.append(_error(ours(1), stock(1)))
         return Coverage(errors, 1 - uncompiled.get_total_flops() / total.get_total_flops(), first, gained())
-
-
-@contextlib.contextmanager
-def _fresh_start() -> Iterator[None]:
-    from comfyui_slipstream.modules.runtime import status
-
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, SLIPSTREAM_CACHE_DIR=cache),
-        # The status lists a reason once, and entries share class names.
-        mock.patch.dict(status._reasons, fallbacks={}, splits={}),
-    ):
-        yield
 
 
 def _error(ours: list[Tensor], stock: list[Tensor]) -> float:
@@ -117,4 +105,5 @@ def main(names: Sequence[str] = ()) -> None:
     print("| Architecture | Error | Compiled | With a patch | Captures | Added by a new size | Runs as stock because |")
     print("|---|--:|--:|--:|--:|--:|---|")
     for name in names or ARCHITECTURES:
-        print(_row(name, ARCHITECTURES[name]), flush=True)
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, SLIPSTREAM_CACHE_DIR=cache):
+            print(_row(name, ARCHITECTURES[name]), flush=True)

@@ -122,7 +122,7 @@ ENTRIES = {
     "pixart": Architecture(
         "ldm.pixart.pixartms:PixArtMS",
         dict(hidden_size=144, depth=2, num_heads=2, caption_channels=TEXT, micro_condition=False, pe_interpolation=1),
-        lambda i: i.denoise(i.image(4)),
+        lambda i: i.denoise(i.image(4, 2)),
     ),
     "hunyuan_dit": Architecture(
         "ldm.hydit.models:HunYuanDiT",

@@ -28,4 +28,6 @@ ENTRIES = {
     "wan_vae_decode": Architecture(
         *_WAN, lambda i: given(i.video(16, 1 / 8, frames=i.frames - 1)), "decode", is_named=True
     ),
+    # One frame, as for Qwen-Image, goes without the cache of earlier frames.
+    "wan_vae_decode_image": Architecture(*_WAN, lambda i: given(i.video(16, 1 / 8, frames=1)), "decode", is_named=True),
 }
