@@ -86,7 +86,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Sequence
 
 def layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     if x.is_cuda and (weight is None) == (bias is None):
-        return flow.nn.functional.layer_norm(x, tuple(shape), weight, bias, eps)
+        rows = reshape(x, [math.prod(x.shape) // math.prod(shape), *shape])  # It refuses to normalise every axis.
+        return reshape(flow.nn.functional.layer_norm(rows, tuple(shape), weight, bias, eps), x.shape)
     result = _normalise(x, math.prod(shape), eps, centre=True)
     result = result if weight is None else combine(operator.mul, result, weight)
     return result if bias is None else combine(operator.add, result, bias)
@@ -104,18 +105,35 @@ def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | Non
     return _per_channel(operator.add, _per_channel(operator.mul, result, weight), bias)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None) -> Tensor:
     batch, heads, length, width = query.shape
     scale = width**-0.5 if scale is None else scale
-    if query.is_cuda and width % 8 == 0 and value.shape[3] == width:
+    if query.is_cuda and mask is None and _has_fused_attention() and width % 8 == 0 and value.shape[3] == width:
         return _fused_attention(query if scale == width**-0.5 else query * (scale * width**0.5), key, value)
     queries, keys, values = (reshape(x, [batch * heads, *x.shape[2:]]) for x in (query * scale, key, value))
     step = max(1, _MAX_SCORES // (batch * heads * key.shape[2]))
     blocks = []
     for start in range(0, length, step):
-        scores = flow._C.matmul(narrow(queries, 1, start, min(step, length - start)), keys, transpose_b=True)
-        blocks.append(flow.matmul(flow.softmax(scores, 2), values))
+        count = min(step, length - start)
+        scores = flow._C.matmul(narrow(queries, 1, start, count), keys, transpose_b=True)
+        if mask is None:
+            blocks.append(flow.matmul(flow.softmax(scores, 2), values))
+        else:
+            rows = reshape(mask, [1] * (4 - len(mask.shape)) + list(mask.shape))
+            rows = rows if rows.shape[2] == 1 else narrow(rows, 2, start, count)
+            weights = _masked_softmax(reshape(scores, [batch, heads, count, key.shape[2]]), rows)
+            blocks.append(flow.matmul(reshape(weights, scores.shape), values))
     return reshape(flow.cat(blocks, 1) if len(blocks) > 1 else blocks[0], [batch, heads, length, value.shape[3]])
+
+
+def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """As in torch, a row that is masked throughout gives zeros, not NaN."""
+    weights = flow.softmax(combine(operator.add, scores, flow.clamp(mask, min=torch.finfo(torch.float32).min)), 3)
+    return combine(operator.mul, weights, (mask != -math.inf).to(scores.dtype))
+
+
+def _has_fused_attention() -> bool:
+    return any(hasattr(flow._C, f"fused_multi_head_attention_inference{version}") for version in ("", "_v2"))
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

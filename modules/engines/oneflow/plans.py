@@ -6,7 +6,6 @@ import collections
 import itertools
 import operator
 import threading
-import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,24 +15,23 @@ import psutil
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
 
 from ...graph.passes.aliasing import Aliases
-from ...graph.passes.nodes import arguments, schema_of
 from ...graph.program import Program
 from ..interface import OutsideGuards
-from .engine import DTYPES
-from .lowering import LOWERINGS
+from . import lowering
 
 MAX_PLANS = 128
+# Each graph uses up stream numbers for good, and OneFlow aborts the process when none is left.
+MAX_BUILDS = 1200
 # A plan keeps all its buffers, so the oldest go early when memory is short.
 _SPARE_MEMORY = 3 << 30
-_MAX_RANK = 6
 
 _plans: collections.OrderedDict[Any, _Plan] = collections.OrderedDict()
 # OneFlow's build state is global.
 _lock = threading.RLock()
 _failed_builds: list[str] = []
+_build_numbers = itertools.count()
 
 
 class PlannedProgram:
@@ -61,6 +59,12 @@ def release() -> None:
         _plans.clear()
 
 
+def torch_operators() -> set[str]:
+    """The operators that the cached plans leave to torch, such as "aten.erf.default"."""
+    with _lock:
+        return {name for plan in _plans.values() for name in plan.torch_operators}
+
+
 def _memory_is_short(device: torch.device) -> bool:
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     return free < _SPARE_MEMORY
@@ -70,6 +74,10 @@ class _Plan:
     def __init__(self, program: Program, tensors: Sequence[torch.Tensor]) -> None:
         module = program.to_module()
         self._graph = module.graph
+        # A list of tensors cannot leave a segment, so its items are taken at once.
+        for node in self._graph.find_nodes(op="call_function", target=operator.getitem):
+            if len(node.all_input_nodes) == 1:
+                node.all_input_nodes[0].append(node)
         interpreter = fx.Interpreter(module, garbage_collect_values=False)
         with FakeTensorMode():
             interpreter.run(
@@ -86,13 +94,16 @@ class _Plan:
             only_views = all(self._aliases.root(node) is not node for node in nodes)
             self._steps += [_Segment(nodes, self._examples, self._sizes)] if is_lowered and not only_views else nodes
         self.uses_oneflow = any(isinstance(step, _Segment) for step in self._steps)
-        self.torch_operators = {str(step.target) for step in self._steps if isinstance(step, fx.Node)}
+        in_torch = {step for step in self._steps if isinstance(step, fx.Node)}
+        self.torch_operators = {str(node.target) for node in in_torch if node.target is not operator.getitem}
+        # Strides decide whether torch can view a tensor, and so which tensors a write reaches.
+        self._layouts = {source: self._examples[source] for node in in_torch for source in node.all_input_nodes}
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         values: dict[fx.Node, Any] = {**self._sizes, **dict(zip(self._graph.nodes, tensors, strict=False))}
         for step in self._steps:
             if isinstance(step, _Segment):
-                step.run(values)
+                step.run(values, self._layouts)
             else:
                 args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
                 values[step] = step.target(*args, **kwargs)  # type: ignore[operator]
@@ -101,21 +112,9 @@ class _Plan:
     def _can_lower(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
             return self._can_lower(node.all_input_nodes[0])
-        schema = schema_of(node)
-        lowering = LOWERINGS.get(schema.name) if schema is not None else None
         # OneFlow's tensors never alias, so memory that is written to stays with torch.
-        if lowering is None or self._aliases.root(node) in self._aliases.written:
-            return False
-        touched = pytree.tree_leaves([self._examples[other] for other in (node, *node.all_input_nodes)])
-        tensors = [x for x in touched if isinstance(x, torch.Tensor)]
-        dtype = tensors[0].dtype
-        return (
-            str(dtype).removeprefix("torch.") in DTYPES[self._device.type]
-            and all(
-                x.dtype == dtype and x.device == self._device and x.numel() and 0 < x.ndim <= _MAX_RANK for x in tensors
-            )
-            and lowering.applies(_operands(node, self._examples, self._examples))
-        )
+        is_written = self._aliases.root(node) in self._aliases.written
+        return not is_written and lowering.can_lower(node, self._examples, self._device)
 
 
 class _Segment:
@@ -131,17 +130,14 @@ class _Segment:
             def build(self, *tensors: Any) -> tuple[Any, ...]:
                 values = {**sizes, **dict(zip(inputs, tensors, strict=True))}
                 for node in nodes:
-                    if node.target is operator.getitem:
-                        values[node] = operator.getitem(*fx.map_arg(node.args, values.__getitem__))
-                    else:
-                        values[node] = LOWERINGS[schema_of(node).name].build(_operands(node, values, examples))
+                    values[node] = lowering.build(node, values, examples)
                 return tuple(values[node] for node in outputs)
 
         self._inputs, self._outputs = inputs, outputs
         self._graph = Graph()
         self._is_built = False
 
-    def run(self, values: dict[fx.Node, Any]) -> None:
+    def run(self, values: dict[fx.Node, Any], layouts: dict[fx.Node, Any]) -> None:
         if not self._outputs:
             return
         tensors = [_plain(values[node]) for node in self._inputs]
@@ -153,11 +149,15 @@ class _Segment:
         flow._oneflow_internal.eager.Sync()
         for node, result in zip(self._outputs, results, strict=True):
             # A copy in torch's memory: it may outlive OneFlow's runtime, and the host may resize it.
-            values[node] = torch.utils.dlpack.from_dlpack(flow.to_dlpack(result)).clone()
+            values[node] = _copy(torch.utils.dlpack.from_dlpack(flow.to_dlpack(result)), layouts.get(node))
 
     def _build(self, shared: list[Any]) -> Any:
         if _failed_builds:  # After one failure, OneFlow aborts the process at the next build.
             raise RuntimeError(f"OneFlow builds no more plans until a restart, because one failed: {_failed_builds[0]}")
+        if next(_build_numbers) >= MAX_BUILDS:
+            raise RuntimeError(
+                f"OneFlow builds no more plans until a restart, because it has built {MAX_BUILDS} graphs."
+            )
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*is called in a nn.Graph")
@@ -174,6 +174,9 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().contiguous().view(-1).view(tensor.shape)
 
 
-def _operands(node: fx.Node, values: dict[fx.Node, Any], examples: dict[fx.Node, Any]) -> types.SimpleNamespace:
-    named = fx.map_arg(arguments(node), values.__getitem__)
-    return types.SimpleNamespace(**{"x": next(iter(named.values())), **named, "result": examples[node]})
+def _copy(tensor: torch.Tensor, layout: torch.Tensor | None) -> torch.Tensor:
+    """With its axes in the memory order of `layout`."""
+    if layout is None:
+        return tensor.clone()
+    order = sorted(range(tensor.ndim), key=layout.stride().__getitem__, reverse=True)
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
