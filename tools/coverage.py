@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -100,10 +100,10 @@ def _row(name: str, architecture: Architecture) -> str:
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
-def main(names: Sequence[str] = ()) -> None:
-    """Prints a Markdown table of the named architectures, or of all."""
+def main() -> None:
+    """Prints a Markdown table of the architectures on the command line, or of all."""
     print("| Architecture | Error | Compiled | With a patch | Captures | Added by a new size | Runs as stock because |")
     print("|---|--:|--:|--:|--:|--:|---|")
-    for name in names or ARCHITECTURES:
+    for name in sys.argv[1:] or ARCHITECTURES:
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, SLIPSTREAM_CACHE_DIR=cache):
             print(_row(name, ARCHITECTURES[name]), flush=True)

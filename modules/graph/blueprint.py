@@ -11,6 +11,7 @@ anything that the key leaves out. A blueprint is a tree of `Known` constants and
 from __future__ import annotations
 
 import collections
+import re
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +19,8 @@ from typing import Any
 import torch
 
 from .errors import Uncapturable
-from .fingerprint import class_fingerprint, constant, fingerprint, is_constant, is_library, known
+from .fields import Fields
+from .fingerprint import Known, class_fingerprint, constant, fingerprint, is_constant, is_library, known
 from .watch import Attributes, Watch
 
 Blueprint = Any
@@ -28,8 +30,12 @@ MAX_VALUES = 50_000
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # torch's own slot for a compiled call. Regions sit there, so no pack's `forward` is disturbed.
 CALL_SLOT = "_compiled_call_impl"
-_MODULE_MACHINERY = (frozenset(vars(torch.nn.Module())) - {"training"}) | {CALL_SLOT}
+_MODULE_MACHINERY = (frozenset(vars(torch.nn.Module())) - {"training"}) | {CALL_SLOT, "forward"}
+# A block's number is seldom read, and in the key it would give each block a capture of its own.
+_POSITION = re.compile(r"((layer|block)_)?(id|idx|index|num|number)")
 _MAX_SYMBOLIC_INT = 1 << 24
+# Among the revealed paths, this one turns off symbolic numbers, for code that needs real ones.
+FIXED_NUMBERS: Path = ("", "")
 
 
 class Inline:
@@ -92,7 +98,7 @@ class _Describer:
         if cls in (dict, collections.OrderedDict) and all(map(is_constant, value)):
             return "dict", self._class(cls), self._pairs(value, label)
         if _is_plain_object(value):
-            return "object", self._class(cls), self._pairs(vars(value), label)
+            return "object", self._class(cls), self._pairs(Fields(value), label)
         return _opaque(value, label)
 
     def _member(self, owner: Any, key: Any, label: str) -> Blueprint:
@@ -118,6 +124,7 @@ class Structure(_Describer):
         self.slots: list[tuple[Any, Any]] = []
         # Layers whose weights the host lends, each with the slot index of its weight and bias.
         self.lenders: list[tuple[torch.nn.Module, dict[str, int]]] = []
+        self.withheld: dict[Path, Known] = {}
         self.blueprint: Blueprint = None
         self.obstacle: str | None = None
         try:
@@ -136,7 +143,7 @@ class Structure(_Describer):
         namespace = vars(module)
         self.watch.members(namespace)
         self.watch.entry(Attributes(module), "__class__")
-        self._refuse_patched(module, label or "it")
+        self._refuse_patched(module, f"its layer {label}" if label else "it")
         self._enclosing.add(id(module))
         self._current = module
         cls = class_fingerprint(type(module), self.watch)
@@ -172,11 +179,18 @@ class Structure(_Describer):
         if any(hooks):
             raise Uncapturable(f"{label} has a forward hook")
         if "forward" in vars(module):
-            raise Uncapturable(f"{label} has its forward replaced")
+            self.watch.entry(vars(module), "forward")
+            # A patch that has been removed often leaves the class's own method behind.
+            if module.forward != types.MethodType(type(module).forward, module):
+                raise Uncapturable(f"{label} has its forward replaced")
         if not isinstance(getattr(module, CALL_SLOT), OwnCall | None):
             raise Uncapturable(f"{label} is compiled by torch.compile")
 
     def _attribute(self, namespace: dict[str, Any], name: str, value: Any, label: str) -> Blueprint:
+        if type(value) is int and _POSITION.fullmatch(name):
+            self.watch.entry(namespace, name)
+            self.withheld["", "", label] = constant(value)
+            return "withheld", ("", "", label), "int"
         if name in namespace and namespace[name] is value:
             return self._member(namespace, name, label)
         if name in namespace:
@@ -205,19 +219,30 @@ class Structure(_Describer):
     def _composite(self, value: Any, label: str) -> Blueprint:
         if isinstance(value, types.MethodType) and value.__self__ is self._current:
             return "method", self._composite(value.__func__, label)
+        if isinstance(value, torch.nn.Module) and not value._modules and not value._parameters:
+            holder = self._current  # An activation, say, that a helper object holds.
+            blueprint, self._current = self._module(value, label), holder
+            return blueprint
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType | type):
             return known(fingerprint(value, self.watch), value)
         return super()._composite(value, label)
 
 
 class Call(_Describer):
-    """The arguments of one call. Values in the options are withheld unless their path is in `revealed`."""
+    """The arguments of one call. Lists, and values in the options, are withheld unless their path is in `revealed`."""
 
     def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Any, shown: Any, revealed: frozenset[Path]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: Any = None,
+        shown: Any = None,
+        revealed: frozenset[Path] = frozenset(),
+        withheld_attributes: Mapping[Path, Known] = types.MappingProxyType({}),
     ) -> None:
         """`options` is the caller's dict among the arguments, and `shown` what the capture gets instead."""
         super().__init__()
+        self.has_symbolic_numbers = False
         self.options = options
         self._shown = shown
         self._revealed = revealed
@@ -225,8 +250,9 @@ class Call(_Describer):
         self._indices: dict[int, int] = {}
         self._sizes = [size for arg in (*args, *kwargs.values()) if type(arg) is torch.Tensor for size in arg.shape]
         self.blueprint = (
-            tuple(self.describe(arg, f"argument {index}") for index, arg in enumerate(args)),
-            tuple((name, self.describe(arg, name)) for name, arg in kwargs.items()),
+            tuple(self._argument(arg, f"argument {index}") for index, arg in enumerate(args)),
+            tuple((name, self._argument(arg, name)) for name, arg in kwargs.items()),
+            tuple(item for item in withheld_attributes.items() if item[0] in revealed),
         )
 
     def describe(self, value: Any, label: str) -> Blueprint:
@@ -242,6 +268,11 @@ class Call(_Describer):
             return self._size(value)
         return super().describe(value, label)
 
+    def _argument(self, value: Any, label: str) -> Blueprint:
+        if type(value) is list and ("", label) not in self._revealed:  # Often a cache that is only passed on.
+            return "withheld", ("", label), "list"
+        return self.describe(value, label)
+
     def _composite(self, value: Any, label: str) -> Blueprint:
         if value is self.options:
             return "options", self._withhold(self._shown, ())
@@ -250,8 +281,9 @@ class Call(_Describer):
         return _opaque(value, label) if callable(value) else super()._composite(value, label)
 
     def _size(self, value: int) -> Blueprint:
-        if not 1 < value <= _MAX_SYMBOLIC_INT:
+        if not 1 < value <= _MAX_SYMBOLIC_INT or FIXED_NUMBERS in self._revealed:
             return constant(value)
+        self.has_symbolic_numbers = True
         # Graphs take tensors only, so an empty one carries the number in its shape.
         self.inputs.append(torch.empty((value, 0), device="cpu"))
         return "size", len(self.inputs) - 1
@@ -280,15 +312,9 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
 
 def _is_plain_object(value: Any) -> bool:
     cls = type(value)
-    if cls is types.SimpleNamespace:
-        return True
-    return (
-        not is_library(cls.__module__)
-        and not isinstance(value, torch.nn.Module)
-        and cls.__new__ is object.__new__
-        and hasattr(value, "__dict__")
-        and not any(getattr(base, "__slots__", ()) for base in cls.__mro__)
-    )
+    is_data = not is_library(cls.__module__) or cls.__module__.startswith("einops.")
+    is_python = cls.__new__ is object.__new__ and not isinstance(value, torch.nn.Module)
+    return cls is types.SimpleNamespace or (is_data and is_python)
 
 
 def _opaque(value: Any, label: str) -> Blueprint:

@@ -11,8 +11,9 @@ from torch import fx
 
 from . import passes, reads
 from .blueprint import Blueprint, Path
-from .errors import Uncapturable
-from .passes.aliasing import Aliases
+from .errors import KeepsState, Uncapturable
+from .passes.aliasing import Aliases, mark_copies
+from .passes.cleanup import remove_identities
 from .passes.mutation import return_mutated_inputs
 from .program import IS_WEIGHT, Program
 from .standin import Placeholder, StandIns, Touched
@@ -24,8 +25,8 @@ _MAX_LITERAL_ELEMENTS = 1024
 _DATA_DEPENDENT = ("DataDependentOutputException", "DynamicOutputShapeException", "GuardOnDataDependentSymNode")
 
 
-class NeedsOptions(Exception):
-    """The code read options that were withheld. Capture again with these revealed."""
+class NeedsValues(Exception):
+    """The code read values that were withheld. Capture again with these revealed."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
@@ -56,7 +57,7 @@ def capture(
     tracer = Tracer()
     fake_inputs = [tracer.tensor(list(map(tracer.size, real.shape)), real.dtype, real.device) for real in inputs]
     fake_weights = [tracer.tensor(real.shape, real.dtype, real.device) for real in weights]
-    stand_ins = StandIns(blind_modules)
+    stand_ins = StandIns(dict(call[2]), blind_modules)
     results = _Results()
 
     def forward(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -67,7 +68,7 @@ def capture(
         with reads.recording() as results.ran:
             value = module.forward(*args, **kwargs)
         if stand_ins.state_changed():
-            raise Uncapturable("it changes its own attributes or its arguments")
+            raise KeepsState("it changes its own attributes or its arguments")
         return results.collect([value, stand_ins.option_writes()], arguments)
 
     try:
@@ -85,11 +86,14 @@ def capture(
     for node in graph.find_nodes(op="placeholder")[len(inputs) :]:
         node.meta[IS_WEIGHT] = True
     literals = _lift_literals(traced)
+    mark_copies(graph)
+    # Early, because tracing makes an idle dropout a copy, where torch returns the tensor itself.
+    remove_identities(graph)
     mutated = return_mutated_inputs(graph)
     _refuse_returned_views(graph)
     outputs = graph.output_node().args[0]
     layouts = [_memory_order(node.meta["val"]) for node in outputs]  # type: ignore[union-attr]
-    with tracer.fake_mode:
+    with tracer.computing_shapes():
         passes.rewrite(graph)
     used = _drop_unused_inputs(graph)
     program = Program.from_graph(graph)
@@ -133,7 +137,7 @@ def _raise_if_touched(stand_ins: StandIns) -> None:
     if stand_ins.foreign:
         raise Uncapturable(stand_ins.foreign[0]) from None
     if stand_ins.needed:
-        raise NeedsOptions(stand_ins.needed) from None
+        raise NeedsValues(stand_ins.needed) from None
 
 
 def _lift_literals(traced: fx.GraphModule) -> list[Json]:

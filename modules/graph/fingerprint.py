@@ -7,10 +7,12 @@ import functools
 import hashlib
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from .fields import Fields
 from .watch import Attributes, Watch
 
 # Code that is fixed by the library versions in the key, or that cannot change a result.
@@ -141,13 +143,13 @@ def _parts(value: Any, watch: Watch) -> list[Any]:
     if isinstance(value, tuple | list | set | frozenset | dict):
         return _contents(value, watch) if len(value) <= _MAX_ITEMS else [len(value)]
     is_namespace = type(value).__name__ in ("Namespace", "SimpleNamespace")
-    if hasattr(value, "__dict__") and (is_namespace or not is_library(type(value).__module__)):
-        return _contents(vars(value), watch)
+    if is_namespace or not is_library(type(value).__module__):
+        return _contents(Fields(value), watch)
     return []
 
 
 def _contents(container: Any, watch: Watch) -> list[Any]:
-    if isinstance(container, dict):
+    if isinstance(container, Mapping):
         watch.mapping(container)
         return [part for item in container.items() for part in item]
     if isinstance(container, set | frozenset):

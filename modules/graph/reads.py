@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import gc
 import sys
 import types
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from .watch import Attributes, Watch
 
 # A module's name, then a global of that module and the attributes read from it.
 Read = list[str]
+# A late import, a destructor or a log handler runs in the middle of a forward, but is no part of it.
+_INTERLUDES = ("_find_and_load", "_find_spec", "__del__")
 _UNREPEATABLE = {("random",), ("time",), ("numpy", "random")}
 
 
@@ -22,16 +25,32 @@ _UNREPEATABLE = {("random",), ("time",), ("numpy", "random")}
 def recording() -> Iterator[dict[types.CodeType, dict[str, Any]]]:
     """Collect each function that this thread runs, with its globals."""
     ran: dict[types.CodeType, dict[str, Any]] = {}
+    interlude: types.FrameType | None = None
 
-    def on_call(frame: types.FrameType, event: str, arg: Any) -> None:
+    def on_call(frame: types.FrameType, event: str, arg: Any) -> Any:
+        nonlocal interlude
+        if interlude is not None:
+            return None
+        if frame.f_code.co_name in _INTERLUDES or frame.f_globals.get("__name__") in ("logging", "warnings"):
+            interlude = frame
+            return until_return
         ran[frame.f_code] = frame.f_globals
+        return None
 
-    previous = sys.gettrace()
+    def until_return(frame: types.FrameType, event: str, arg: Any) -> Any:
+        nonlocal interlude
+        interlude = None if event == "return" else interlude
+        return until_return
+
+    previous, collects_garbage = sys.gettrace(), gc.isenabled()
+    gc.disable()  # It would run anybody's callbacks.
     sys.settrace(on_call)
     try:
         yield ran
     finally:
         sys.settrace(previous)
+        if collects_garbage:
+            gc.enable()
 
 
 def reads_of(ran: dict[types.CodeType, dict[str, Any]]) -> list[Read]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .blueprint import Blueprint, Path
+from .fields import Fields
 from .fingerprint import Known
 
 
@@ -55,7 +56,8 @@ for _name in (*_OTHER.split(), *_BINARY.split(), *(f"r{name}" for name in _BINAR
 class StandIns:
     """Builds stand-ins, and tells afterwards what the traced code did with them."""
 
-    def __init__(self, blind_modules: frozenset[str]) -> None:
+    def __init__(self, revealed: dict[Path, Known], blind_modules: frozenset[str]) -> None:
+        self._revealed = revealed
         self._blind_modules = blind_modules
         self._built: list[tuple[Any, Any]] = []
         self._owner: Any = None
@@ -74,6 +76,8 @@ class StandIns:
                 return tensors[index].shape[0]
             case "opaque", label, type_name:
                 return Placeholder(lambda: self.foreign.append(f"it uses {label}, a {type_name}"))
+            case "withheld", path, _ if path in self._revealed:
+                return self._revealed[path].value
             case "withheld", path, _:
                 return Placeholder(lambda: self.needed.append(path), self._blind_modules)
             case "method", function:
@@ -89,8 +93,10 @@ class StandIns:
                 return self.options
             case "object", cls, pairs:
                 instance = cls.value.__new__(cls.value)
-                vars(instance).update(self._pairs(pairs, tensors))
-                self._remember(vars(instance))
+                fields = Fields(instance)
+                for name, value in self._pairs(pairs, tensors).items():
+                    fields[name] = value
+                self._remember(fields)
                 return instance
         return self._module(blueprint, tensors)
 
@@ -107,22 +113,24 @@ class StandIns:
 
     def _module(self, blueprint: Blueprint, tensors: Sequence[torch.Tensor]) -> torch.nn.Module:
         _, cls, attributes, parameters, buffers, children = blueprint
+        holder = self._owner
         module = self._owner = object.__new__(cls.value)
         torch.nn.Module.__init__(module)
         tables = (vars(module), module._parameters, module._buffers, module._modules)
         for table, pairs in zip(tables, (attributes, parameters, buffers, children), strict=True):
             table.update(self._pairs(pairs, tensors))
             self._remember(table)
+        self._owner = holder
         return module
 
     def _pairs(self, pairs: Blueprint, tensors: Sequence[torch.Tensor]) -> dict[Any, Any]:
         return {key.value: self.build(value, tensors) for key, value in pairs}
 
     def _remember(self, container: Any) -> Any:
-        if isinstance(container, list | dict):
+        if isinstance(container, list | Mapping):
             self._built.append((container, _contents(container)))
         return container
 
 
-def _contents(container: list[Any] | dict[Any, Any]) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _contents(container: list[Any] | Mapping[Any, Any]) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, Mapping) else list(container)

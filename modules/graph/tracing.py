@@ -18,7 +18,7 @@ class Tracer:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self._shape_env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.fake_mode = FakeTensorMode(shape_env=self._shape_env)
+        self._fake_mode = FakeTensorMode(shape_env=self._shape_env)
         self._symbols = 0
 
     def size(self, hint: int) -> Any:
@@ -37,7 +37,7 @@ class Tracer:
         self, shape: Sequence[Any], dtype: torch.dtype, device: Any, channels_last: bool = False
     ) -> torch.Tensor:
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        with torch.inference_mode(False), self.fake_mode:
+        with torch.inference_mode(False), self._fake_mode:
             return torch.empty(list(shape), dtype=dtype, device=device, memory_format=layout)
 
     def trace(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> fx.GraphModule:
@@ -45,6 +45,14 @@ class Tracer:
 
         with tracing_context():
             return make_fx(lambda *flat: function(*flat), tracing_mode="symbolic", pre_dispatch=True)(*tensors)
+
+    @contextlib.contextmanager
+    def computing_shapes(self) -> Iterator[None]:
+        """Inside, operators can be called on the traced graph's example values."""
+        from torch._dispatch.python import enable_python_dispatcher
+
+        with self._fake_mode, enable_python_dispatcher():
+            yield
 
     def guards(self, tensors: Sequence[torch.Tensor]) -> str:
         """A Python expression over the sizes of `tensors`: all that tracing assumed about them."""

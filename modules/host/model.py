@@ -8,9 +8,11 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ..runtime.settings import Settings
+from .attention import with_routed_attention
 from .session import Session, release_on_unload, require
 
 KEY = "slipstream"
+_OPTIONS_POSITION = 5  # Of `transformer_options` in `apply_model`.
 _TORCH_COMPILE_KEY = "torch.compile"
 
 
@@ -50,8 +52,14 @@ class _Wrappers:
             self._session = outer
             session.finish()
 
-    def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply_model(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Some packs call the model outside a sampler.
         session = self._session or Session(self._settings, self._node_id)
+        if len(args) > _OPTIONS_POSITION:
+            args = (
+                *args[:_OPTIONS_POSITION],
+                with_routed_attention(args[_OPTIONS_POSITION]),
+                *args[_OPTIONS_POSITION + 1 :],
+            )
         with session.serving(executor.class_obj.diffusion_model):
             return executor(*args, **kwargs)

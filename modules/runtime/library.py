@@ -23,6 +23,7 @@ from .executable import Executable
 from .settings import cache_folder
 
 MAX_VARIANTS = 32
+_MAX_REMEMBERED = 4096
 
 
 class Variant:
@@ -57,6 +58,7 @@ class Family:
         self._library = library
         self.revealed: frozenset[OptionPath] = frozenset()
         self._variants: list[Variant] = []
+        self.refusal: str | None = None  # Holds for every call.
         # By call: why it has no capture, and whether that is a failure.
         self.refusals: dict[Any, tuple[str, bool]] = {}
         self.refresh()
@@ -103,7 +105,7 @@ class Library:
     def family(self, key: str) -> Family:
         with self.lock:
             if key not in self._families:
-                self._families[key] = Family(key, self)
+                remember(self._families, key, Family(key, self))
             return self._families[key]
 
     def executable(self, program_digest: str) -> Executable | None:
@@ -123,6 +125,13 @@ class Library:
 
     def write(self, key: str, data: Any) -> None:
         self.store.write(digest([versions.software(), key]), {"data.json": json.dumps(data).encode()})
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    """For tables that can be filled again, and that a module with ever-changing arguments would grow forever."""
+    if len(table) >= _MAX_REMEMBERED:
+        table.clear()
+    table[key] = value
 
 
 _libraries: dict[Path, Library] = {}

@@ -95,7 +95,9 @@ class Architecture:
         """Makes the inputs afresh, because some models write to them."""
         args, kwargs = self.inputs(Inputs(variant))
         if is_patched and self.patch is not None:
-            kwargs["transformer_options"] = self.patch()
+            # As the model node's wrapper does. Outside a session it changes nothing.
+            route = pkgutil.resolve_name("comfyui_slipstream.modules.host.attention:with_routed_attention")
+            kwargs["transformer_options"] = route(self.patch())
         result = getattr(model, self.method)(*args, **kwargs)
         return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
 

@@ -22,12 +22,8 @@ ENTRIES = {
         lambda i: given(i.noise(i.frames, 4, i.height // 4, i.width // 4)),
         is_named=True,
     ),
-    "wan_vae_encode": Architecture(
-        *_WAN, lambda i: given(i.video(3, 1, frames=4 * i.frames - 7)), "encode", is_named=True
-    ),
-    "wan_vae_decode": Architecture(
-        *_WAN, lambda i: given(i.video(16, 1 / 8, frames=i.frames - 1)), "decode", is_named=True
-    ),
+    "wan_vae_encode": Architecture(*_WAN, lambda i: given(i.video(3, 1, frames=4 * i.frames - 7)), "encode"),
+    "wan_vae_decode": Architecture(*_WAN, lambda i: given(i.video(16, 1 / 8, frames=i.frames - 1)), "decode"),
     # One frame, as for Qwen-Image, goes without the cache of earlier frames.
     "wan_vae_decode_image": Architecture(*_WAN, lambda i: given(i.video(16, 1 / 8, frames=1)), "decode", is_named=True),
 }

@@ -10,7 +10,7 @@ from ...graph.ops import conv2d_size
 from . import winograd
 from .derived import derived
 from .linear import linear
-from .onednn import SCRATCH_ELEMENTS, product
+from .onednn import SCRATCH_ELEMENTS, dense, product
 from .strips import strips
 
 _MAX_PACKED_BYTES = 16 << 20
@@ -44,14 +44,16 @@ def _direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], p
         result = functional.conv2d(x, weight, bias, stride, padding)
     else:
         result = torch.ops.mkldnn._convolution_pointwise.default(
-            x, packed, bias, padding, stride, [1, 1], 1, "none", [], ""
+            x, packed, dense(bias), padding, stride, [1, 1], 1, "none", [], ""
         )
     return result.permute(0, 2, 3, 1).contiguous()
 
 
 def _pack(weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...]) -> Tensor:
     typical_input = [2, weight.shape[1], 64, 64]
-    return torch.ops.mkldnn._reorder_convolution_weight.default(weight, padding, stride, [1, 1], 1, typical_input)
+    return torch.ops.mkldnn._reorder_convolution_weight.default(
+        weight.contiguous(), padding, stride, [1, 1], 1, typical_input
+    )
 
 
 def _unfolded(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]) -> Tensor:

@@ -20,12 +20,17 @@ _POST_OPERATORS = {
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
     """activation(x @ weight.T + bias). `weight` is plain or packed."""
     name, algorithm = _POST_OPERATORS[activation]
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, [], algorithm)
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, dense(bias), name, [], algorithm)
 
 
 def product_with(x: Tensor, weight: Tensor, bias: Tensor | None, operation: str, other: Tensor) -> Tensor:
     """(x @ weight.T + bias), then "add" or "mul" with `other` of the same shape."""
-    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, operation)
+    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, dense(bias), operation)
+
+
+def dense(bias: Tensor | None) -> Tensor | None:
+    """oneDNN ignores a bias's strides."""
+    return None if bias is None else bias.contiguous()
 
 
 def pack(weight: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import operator
+import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import oneflow as flow
@@ -159,7 +161,7 @@ class _Segment:
                 f"OneFlow builds no more plans until a restart, because it has built {MAX_BUILDS} graphs."
             )
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _threads_that_do_not_preempt():
                 warnings.filterwarnings("ignore", ".*is called in a nn.Graph")
                 results = self._graph(*shared)
         except Exception as error:
@@ -167,6 +169,21 @@ class _Segment:
             raise
         self._is_built = True
         return results
+
+
+@contextlib.contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """OneFlow 0.9 starts a job before it records it, and crashes if the job ends in between.
+
+    On busy cores that happens when the job's threads, on waking, push the starting thread aside.
+    They inherit this thread's scheduling policy, and under SCHED_BATCH they wait their turn.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,7 @@ from . import cleanup, fusion, layout, mutation
 
 
 def rewrite(graph: fx.Graph) -> None:
-    """Needs `meta["val"]` on every node, and their fake mode active."""
-    cleanup.remove_identities(graph)
+    """Needs `meta["val"]` on every node, and `Tracer.computing_shapes`."""
     is_pure = mutation.make_pure(graph)
     cleanup.remove_dead_code(graph)
     # Layout is invisible to pure code only: with writes, it decides which tensors share memory.

@@ -12,6 +12,7 @@ from .nodes import arguments, schema_of
 aten = torch.ops.aten
 # These return their argument when there is nothing to do, which their schemas don't say.
 _UNDECLARED_ALIASES = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.type_as, aten._unsafe_view)
+_COPIED = "slipstream_copied"
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -34,7 +35,7 @@ class Aliases:
         self._roots: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
             base = _base(node)
-            if base is not None and not (certain_only and _copied(node, base)):
+            if base is not None and not (certain_only and node.meta.get(_COPIED)):
                 self._roots[node] = self.root(base)
         self.written = {self.root(target) for node in graph.nodes for target in written_by(node)}
 
@@ -54,8 +55,10 @@ def _base(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def _copied(node: fx.Node, base: fx.Node) -> bool:
-    result, source = node.meta.get("val"), base.meta.get("val")
-    if not isinstance(result, torch.Tensor) or not isinstance(source, torch.Tensor):
-        return False
-    return result.untyped_storage()._cdata != source.untyped_storage()._cdata
+def mark_copies(graph: fx.Graph) -> None:
+    """Notes which calls, such as `reshape`, copied during tracing. Call it before any rewrite."""
+    for node in graph.nodes:
+        base = _base(node)
+        tensors = [other.meta.get("val") for other in (node, base) if other is not None]
+        if len(tensors) == 2 and all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            node.meta[_COPIED] = len({tensor.untyped_storage()._cdata for tensor in tensors}) == 2

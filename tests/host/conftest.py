@@ -1,0 +1,113 @@
+import json
+import uuid
+
+import pytest
+
+from tools import models
+from tools.prompts import node, prompt_for, save_latent
+from tools.server import Server, relative_error
+
+TOLERANCE = 1e-4
+
+
+class Speed:
+    """Puts Slipstream's nodes into a workflow. Without toggles it gives the stock workflow."""
+
+    def __init__(self, **toggles):
+        self.toggles = toggles
+
+    def _add(self, class_type, **link):
+        return node(class_type, **link, **self.toggles) if self.toggles else next(iter(link.values()))
+
+    def __call__(self, model):
+        return self._add("SlipstreamModel", model=model)
+
+    def control(self, control_net):
+        return self._add("SlipstreamControlNet", control_net=control_net)
+
+    def vae(self, vae):
+        return self._add("SlipstreamVAE", vae=vae)
+
+
+class Judge:
+    """Compares workflows, given as functions of a `Speed`, with and without Slipstream."""
+
+    def __init__(self, server, stock_results, engine="aten"):
+        self.server = server
+        self.engine = engine
+        self.speed = Speed(engine=engine, first_run="wait")
+        self._stock_results = stock_results
+
+    def prompt(self, workflow, speed):
+        """The nonce keeps ComfyUI from reusing an earlier result."""
+        outputs = workflow(speed)
+        prompt = prompt_for(*map(save_latent, outputs if isinstance(outputs, list) else [outputs]))
+        for index, entry in enumerate(list(prompt.values())):
+            for name in entry["inputs"].keys() & {"latent_image", "samples", "pixels"}:
+                inputs = {"value": entry["inputs"][name], "nonce": uuid.uuid4().hex}
+                prompt[f"again-{index}"] = {"class_type": "Again", "inputs": inputs}
+                entry["inputs"][name] = [f"again-{index}", 0]
+            if entry["class_type"] == "SaveLatent":
+                entry["inputs"]["filename_prefix"] = f"{index:03}"
+        return prompt
+
+    def run(self, workflow, speed=None):
+        self.result = self.server.run(self.prompt(workflow, speed or self.speed))
+        self.result.files.sort(key=lambda path: path.name)
+        return self.result.tensors()
+
+    def stock(self, workflow):
+        key = repr(workflow(Speed()))
+        if key not in self._stock_results:
+            self._stock_results[key] = self.run(workflow, Speed())
+        return self._stock_results[key]
+
+    def matches(self, workflow, unlike=None, compiles=None, split=False):
+        """Stock's result, from compiled code. `unlike` is a workflow whose stock result must differ."""
+        self.server.gained()
+        ours = self.run(workflow)
+        texts = self.result.node_texts
+        gain = self.server.gained()
+        stock = self.stock(workflow)
+        assert stock.isfinite().all()
+        assert relative_error(ours, stock) <= TOLERANCE
+        if unlike is not None:
+            assert relative_error(self.stock(unlike), stock) > 30 * TOLERANCE, "the edit changes nothing"
+        assert gain.calls[self.engine] > 0, json.dumps(gain.calls)
+        assert not gain.fallbacks
+        assert (gain.calls["eager"] > 0) == split, (gain.splits, texts)
+        assert compiles is None or gain.compiles == compiles
+        self.texts = texts
+        return gain
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server([models.FOLDER]) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def stock_results():
+    return {}
+
+
+@pytest.fixture
+def judge(server, stock_results, engine):
+    return Judge(server, stock_results, engine)
+
+
+@pytest.fixture
+def aten_judge(server, stock_results):
+    return Judge(server, stock_results)
+
+
+@pytest.fixture
+def judge_for(stock_results):
+    """For a test that starts its own server."""
+    return lambda server, engine="aten": Judge(server, stock_results, engine)
+
+
+@pytest.fixture
+def speed_with():
+    return Speed

@@ -1,0 +1,205 @@
+"""A real, headless ComfyUI with the pack in `custom_nodes/`, and a client for it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+import safetensors.torch
+import torch
+
+from . import paths
+from .counters import Gains
+from .prompts import Prompt
+
+_SHIPPED = ("__init__.py", "pyproject.toml", "modules", "nodes", "web", "workflows")
+_MODEL_KINDS = ("checkpoints", "controlnet", "diffusion_models", "loras", "vae", "text_encoders", "clip_vision")
+_START_SECONDS = 180
+_TEXT_EVENT = 3
+
+
+class PromptError(Exception):
+    """The server refused a prompt, or it ended in an error."""
+
+
+@dataclass
+class Result:
+    seconds: float = 0.0
+    step_times: list[float] = field(default_factory=list)  # When each sampler step ended, from the prompt's start.
+    node_seconds: dict[str, float] = field(default_factory=dict)  # By class.
+    files: list[Path] = field(default_factory=list)
+    node_texts: list[str] = field(default_factory=list)
+    was_interrupted: bool = False
+
+    def tensors(self) -> torch.Tensor:
+        """All saved latents, flattened into one."""
+        latents = [
+            safetensors.torch.load_file(path)["latent_tensor"] for path in self.files if path.suffix == ".latent"
+        ]
+        return torch.cat([latent.flatten() for latent in latents])
+
+
+def relative_error(ours: torch.Tensor, stock: torch.Tensor) -> float:
+    return float((ours.double() - stock.double()).norm() / stock.double().norm())
+
+
+def copy_pack(destination: Path, extra: Sequence[str] = ()) -> None:
+    destination.mkdir(parents=True)
+    for source in (paths.PACK / name for name in (*_SHIPPED, *extra)):
+        if source.is_dir():
+            shutil.copytree(source, destination / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+        elif source.exists():
+            shutil.copy(source, destination)
+
+
+class Server:
+    """Use it in a `with` block. All its files but the models lie in a temporary folder."""
+
+    def __init__(
+        self,
+        model_folders: Sequence[Path],
+        flags: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        pack_name: str = "ComfyUI-Slipstream",
+        device_flags: Sequence[str] = ("--cpu",),
+    ) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="slipstream-server-")
+        self.folder = Path(self._scratch.name)
+        self.log = self.folder / "server.log"
+        self.environment = dict(environment or {})
+        self._flags = [*device_flags, *flags]
+        copy_pack(self.folder / "custom_nodes" / pack_name)
+        shutil.copytree(paths.PACK / "tools/fixture_nodes", self.folder / "custom_nodes/fixture_nodes")
+        places = {
+            f"models{i}": {kind: str(root / kind) for kind in _MODEL_KINDS} for i, root in enumerate(model_folders)
+        }
+        (self.folder / "models.yaml").write_text(json.dumps(places))  # JSON is YAML.
+
+    def __enter__(self) -> Server:
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+        self._scratch.cleanup()
+
+    def start(self) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        command = [
+            *(sys.executable, paths.host() / "main.py", "--port", str(port), "--disable-api-nodes"),
+            *("--base-directory", self.folder, "--extra-model-paths-config", self.folder / "models.yaml"),
+            *("--database-url", "sqlite:///:memory:", *self._flags),
+        ]
+        with self.log.open("ab") as log:
+            environment = {**os.environ, **self.environment}
+            self.process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment, cwd=self.folder)
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                self.gained = Gains(self.status)
+                return
+            time.sleep(0.1)
+        raise RuntimeError(f"ComfyUI did not start with Slipstream:\n{self.log.read_text(errors='replace')[-3000:]}")
+
+    def stop(self) -> None:
+        if hasattr(self, "process") and self.process.poll() is None:
+            self.process.kill()
+            self.process.wait()
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    def request(self, path: str, body: Any = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
+            return json.loads(response.read() or "null")
+
+    def status(self) -> dict[str, Any]:
+        return self.request("/slipstream/status")
+
+    def wait_until_compiled(self, seconds: float = 1800) -> None:
+        deadline = time.monotonic() + seconds
+        while self.status()["pending"]:
+            if time.monotonic() > deadline:
+                raise TimeoutError("Slipstream is still compiling.")
+            time.sleep(0.2)
+
+    def run(self, prompt: Prompt, on_event: Callable[[str, Any], None] = lambda kind, data: None) -> Result:
+        return asyncio.run(self._run(prompt, on_event))
+
+    async def _run(self, prompt: Prompt, on_event: Callable[[str, Any], None]) -> Result:
+        client = uuid.uuid4().hex
+        result = Result()
+        async with aiohttp.ClientSession() as http, http.ws_connect(f"{self.url}/ws?clientId={client}") as events:
+            start = node_start = time.perf_counter()
+            running, failure = None, None
+            try:
+                self.request("/prompt", {"prompt": prompt, "client_id": client})
+            except urllib.error.HTTPError as refusal:
+                raise PromptError(refusal.read().decode()) from None
+            async for message in events:
+                now = time.perf_counter()
+                kind, data = _parse(message.data)
+                on_event(kind, data)
+                if kind == "text":
+                    result.node_texts.append(data)
+                elif (
+                    kind == "progress"
+                    and running == "KSampler"
+                    and data["max"] == prompt[data["node"]]["inputs"]["steps"]
+                ):
+                    result.step_times.append(now - start)
+                elif kind == "executed":
+                    saved = [file for files in (data["output"] or {}).values() for file in files if "filename" in file]
+                    result.files += [
+                        self.folder / file["type"] / file["subfolder"] / file["filename"] for file in saved
+                    ]
+                elif kind == "execution_error":
+                    failure = PromptError(f"{data['exception_message']}\n{''.join(data['traceback'][-6:])}")
+                elif kind == "execution_interrupted":
+                    result.was_interrupted = True
+                elif kind == "executing":
+                    if running is not None:
+                        result.node_seconds[running] = result.node_seconds.get(running, 0) + now - node_start
+                    if data["node"] is None:
+                        if failure is not None:
+                            raise failure
+                        result.seconds = now - start
+                        return result
+                    running, node_start = prompt.get(data["node"], {}).get("class_type"), now
+        raise RuntimeError(f"The server went away:\n{self.log.read_text(errors='replace')[-3000:]}")
+
+
+def _parse(message: str | bytes) -> tuple[str, Any]:
+    if isinstance(message, str):
+        event = json.loads(message)
+        return event["type"], event["data"]
+    kind, id_length = struct.unpack(">II", message[:8])
+    return ("text", message[8 + id_length :].decode()) if kind == _TEXT_EVENT else ("binary", message)
