@@ -6,9 +6,7 @@ from typing import Any
 
 from .modules.runtime.module import compile_module
 
-__all__ = ["WEB_DIRECTORY", "comfy_entrypoint", "compile_module"]
-
-WEB_DIRECTORY = "web"
+__all__ = ["comfy_entrypoint", "compile_module"]
 
 
 def comfy_entrypoint() -> Any:

@@ -28,7 +28,7 @@ class SlipstreamNode(io.ComfyNode):
                 default="background",
                 optional=True,
                 advanced=True,
-                tooltip="background starts at once on aten while others compile. wait gives the same bits from the first image.",
+                tooltip="background starts at once on aten. wait compiles first, and gives repeatable bits.",
             ),
         ]
         return io.Schema(

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 sys.modules["tools"] = types.ModuleType("tools")
 sys.modules["tools"].__path__ = [str(Path(__file__).parents[1] / "tools")]
 
-from tools.imports import import_pack
+from tools.imports import import_pack  # noqa: E402
 
 import_pack()
 

@@ -32,7 +32,7 @@ class Gains:
         before, now = self._before, self._read_status()
         self._before = now
         counts = {name: now[name] - before[name] for name in ("compiles", "plans", "disk_hits")}
-        reasons = {
+        reasons: dict[str, Any] = {
             kind: [f"{entry['region']}: {entry['reason']}" for entry in now[kind] if entry not in before[kind]]
             for kind in ("fallbacks", "splits")
         }

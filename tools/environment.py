@@ -27,7 +27,7 @@ def prepare(with_test_tools: bool) -> Path:
     folder = paths.WORK / "venv"
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        base = _find_python_310() or sys.executable
+        base = find_python_310() or sys.executable
         print(f"Creating an environment in {folder} from {base}", flush=True)
         _run(base, "-m", "venv", folder)
     host = paths.host()
@@ -66,7 +66,7 @@ def _fetch_host(python: Path, destination: Path) -> None:
         next(Path(scratch).glob("*/vendor/ComfyUI")).rename(destination)
 
 
-def _find_python_310() -> str | None:
+def find_python_310() -> str | None:
     """A pyenv shim on PATH fails unless its version is selected, so each candidate is tried."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     candidates = [

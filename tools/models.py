@@ -100,7 +100,9 @@ def _control_state(checkpoint_name: str | Path, seed: int) -> State:
         raise ValueError(f"{checkpoint_name} holds no UNet, so no ControlNet can be made for it.")
     detected = importlib.import_module("comfy.model_detection").model_config_from_unet(weights, "", True)
     configuration = {**detected.unet_config, "hint_channels": 3, "dtype": torch.float32}
-    return random_state(networks.build("comfy.cldm.cldm.ControlNet", **configuration), seed + 100)
+    state = random_state(networks.build("comfy.cldm.cldm.ControlNet", **configuration), seed + 100)
+    # Each SiLU halves the signal, so without this the hint would fade out.
+    return {name: tensor * 1.7 if name.startswith("input_hint_block") else tensor for name, tensor in state.items()}
 
 
 def _adapter_shapes(kind: str, shape: list[int], rank: int) -> dict[str, list[int]]:

@@ -77,4 +77,4 @@ def vae() -> torch.nn.Module:
 
 
 def text_encoder() -> torch.nn.Module:
-    return build("comfy.sd1_clip.SDClipModel", device="meta", dtype=torch.float32).transformer
+    return build("comfy.sd1_clip.SDClipModel", device="meta", dtype=torch.float32).get_submodule("transformer")

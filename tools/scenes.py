@@ -11,6 +11,22 @@ from .prompts import Link, node, sampler, with_control
 _FAMILIES = {"sd15": (768, 768, 4), "sdxl": (2048, 1280, 4), "flux": (4096, 768, 16), "wan": (4096, 768, 16)}
 
 
+class Speed:
+    """Puts Slipstream's nodes into a workflow. Without toggles it leaves the workflow stock."""
+
+    def __init__(self, **toggles: Any) -> None:
+        self.toggles = toggles
+
+    def __call__(self, model: Link) -> Link:
+        return node("SlipstreamModel", model=model, **self.toggles) if self.toggles else model
+
+    def control(self, control_net: Link) -> Link:
+        return node("SlipstreamControlNet", control_net=control_net, **self.toggles) if self.toggles else control_net
+
+    def vae(self, vae: Link) -> Link:
+        return node("SlipstreamVAE", vae=vae, **self.toggles) if self.toggles else vae
+
+
 def load(network: str = "sd15-small", seed: int = 0, variant: str = "bare") -> Link:
     return node("CheckpointLoaderSimple", ckpt_name=models.checkpoint(network, seed, variant))
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import socket
+import statistics
 import struct
 import subprocess
 import sys
@@ -25,6 +27,7 @@ import aiohttp
 import psutil
 import safetensors.torch
 import torch
+import yaml
 
 from . import paths
 from .counters import Gains
@@ -48,17 +51,29 @@ class Result:
     files: list[Path] = field(default_factory=list)
     node_texts: list[str] = field(default_factory=list)
     was_interrupted: bool = False
+    latents: dict[str, torch.Tensor] = field(default_factory=dict)  # By file name.
+
+    @property
+    def step_seconds(self) -> float:
+        """Without the first step, which holds all loading and compiling, unless it is the only one."""
+        return statistics.median([b - a for a, b in itertools.pairwise(self.step_times)] or self.step_times)
+
+    def read_latents(self) -> None:
+        for path in self.files:
+            if path.suffix == ".latent":
+                self.latents[path.name] = safetensors.torch.load(path.read_bytes())["latent_tensor"]
 
     def tensors(self) -> torch.Tensor:
         """All saved latents, flattened into one."""
-        latents = [
-            safetensors.torch.load_file(path)["latent_tensor"] for path in self.files if path.suffix == ".latent"
-        ]
-        return torch.cat([latent.flatten() for latent in latents])
+        return torch.cat([self.latents[name].flatten() for name in sorted(self.latents)])
 
 
 def relative_error(ours: torch.Tensor, stock: torch.Tensor) -> float:
     return float((ours.double() - stock.double()).norm() / stock.double().norm())
+
+
+def device_flags() -> tuple[str, ...]:
+    return () if torch.cuda.is_available() else ("--cpu",)
 
 
 def copy_pack(destination: Path, extra: Sequence[str] = ()) -> None:
@@ -76,22 +91,23 @@ class Server:
     def __init__(
         self,
         model_folders: Sequence[Path],
-        flags: Sequence[str] = (),
+        flags: Sequence[str] = ("--cpu",),
         environment: Mapping[str, str] | None = None,
         pack_name: str = "ComfyUI-Slipstream",
-        device_flags: Sequence[str] = ("--cpu",),
+        checkpoints: Path | None = None,
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="slipstream-server-")
         self.folder = Path(self._scratch.name)
         self.log = self.folder / "server.log"
         self.environment = dict(environment or {})
-        self._flags = [*device_flags, *flags]
+        self._flags = flags
         copy_pack(self.folder / "custom_nodes" / pack_name)
         shutil.copytree(paths.PACK / "tools/fixture_nodes", self.folder / "custom_nodes/fixture_nodes")
         places = {
             f"models{i}": {kind: str(root / kind) for kind in _MODEL_KINDS} for i, root in enumerate(model_folders)
         }
-        (self.folder / "models.yaml").write_text(json.dumps(places))  # JSON is YAML.
+        places |= {"own": {"checkpoints": str(checkpoints)}} if checkpoints else {}
+        (self.folder / "models.yaml").write_text(yaml.safe_dump(places))
 
     def __enter__(self) -> Server:
         try:
@@ -192,6 +208,7 @@ class Server:
                         if failure is not None:
                             raise failure
                         result.seconds = now - start
+                        result.read_latents()
                         return result
                     running, node_start = prompt.get(data["node"], {}).get("class_type"), now
         raise RuntimeError(f"The server went away:\n{self.log.read_text(errors='replace')[-3000:]}")

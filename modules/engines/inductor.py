@@ -51,13 +51,9 @@ class Inductor(Engine):
     def has_work(self, program: Program) -> bool:
         graph = program.to_graph()
         aliases = Aliases(graph)
-        return bool(program.outputs["tuple"]) and any(
-            schema_of(node) is not None
-            and aliases.root(node) is node
-            and node.target.namespace == "aten"
-            and node.target.overloadpacket not in _LIBRARY_CALLS
-            for node in graph.nodes
-        )
+        computing: list[Any] = [node.target for node in graph.nodes if schema_of(node) and aliases.root(node) is node]
+        has_own_code = any(op.namespace == "aten" and op.overloadpacket not in _LIBRARY_CALLS for op in computing)
+        return has_own_code and bool(program.outputs["tuple"])
 
     def version(self, program: Program) -> str:
         return _triton_version() if program.device.type == "cuda" else ""

@@ -4,7 +4,7 @@ A capture runs on stand-ins built from the blueprint alone (`standin.py`), so it
 anything that the key leaves out. A blueprint is a tree of `Known` constants and these tuples:
 
     ("tensor", index)  ("size", index)  ("opaque", label, type name)  ("withheld", path, type name)
-    ("sequence", class, items)  ("dict", class, pairs)  ("options", pairs)  ("object", class, pairs)
+    ("sequence", class, items)  ("dict", class, pairs, fields)  ("options", pairs)  ("object", class, pairs)
     ("module", class, attributes, parameters, buffers, children)  ("method", function)
 """
 
@@ -95,8 +95,10 @@ class _Describer:
             if cls is list:
                 self._watch_list(value)
             return "sequence", self._class(cls), items
-        if cls in (dict, collections.OrderedDict) and all(map(is_constant, value)):
-            return "dict", self._class(cls), self._pairs(value, label)
+        is_own_dict = isinstance(value, dict) and not is_library(cls.__module__)  # A configuration, often.
+        if (cls in (dict, collections.OrderedDict) or is_own_dict) and all(map(is_constant, value)):
+            fields = self._pairs(Fields(value), label) if is_own_dict else ()
+            return "dict", self._class(cls), self._pairs(value, label), fields
         if _is_plain_object(value):
             return "object", self._class(cls), self._pairs(Fields(value), label)
         return _opaque(value, label)
@@ -296,7 +298,7 @@ class Call(_Describer):
             if isinstance(value, Inline):
                 blueprint = value.blueprint
             elif type(value) is dict and here in self._revealed:
-                blueprint = "dict", self._class(dict), self._withhold(value, here)
+                blueprint = "dict", self._class(dict), self._withhold(value, here), ()
             elif here in self._revealed or (is_constant(value) and type(value) not in (int, float, str)):
                 # `is None` and `is True` cannot be intercepted, so such values are always in the key.
                 blueprint = self.describe(value, "the option " + "/".join(here).replace("'", ""))

@@ -142,7 +142,7 @@ def _raise_if_touched(stand_ins: StandIns) -> None:
 
 def _lift_literals(traced: fx.GraphModule) -> list[Json]:
     """Turn each `torch.tensor([...])` in the code into one more input."""
-    literals = []
+    literals: list[Json] = []
     graph = traced.graph
     for node in graph.find_nodes(op="get_attr"):
         tensor = getattr(traced, node.target)

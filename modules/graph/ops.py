@@ -41,9 +41,10 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
     return query.new_empty((batch, length, heads, value.shape[3])).transpose(1, 2)
 
 
+_SHAPE_RULES: list[Any] = [_linear, _feed_forward, _conv2d, _attention]
 # The pack may be imported twice, from custom_nodes and from pip, but an operator is defined once.
 library = None if hasattr(torch.ops.slipstream, "linear") else torch.library.Library("slipstream", "FRAGMENT")
 if library is not None:
-    for _name, _shape_rule in zip(_SCHEMAS, (_linear, _feed_forward, _conv2d, _attention), strict=True):
+    for _name, _shape_rule in zip(_SCHEMAS, _SHAPE_RULES, strict=True):
         library.define(_name + _SCHEMAS[_name])
         torch.library.register_fake(f"slipstream::{_name}", _shape_rule, lib=library)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import operator
 import sys
 import types
@@ -23,6 +24,8 @@ class Placeholder:
     """Stands for a value that is not in the key. It can be passed around; any use is reported."""
 
     __slots__ = ("_blind_modules", "_report")
+    _blind_modules: frozenset[str]
+    _report: Callable[[], None]
 
     def __init__(self, report: Callable[[], None], blind_modules: frozenset[str] = frozenset()) -> None:
         object.__setattr__(self, "_report", report)
@@ -85,19 +88,18 @@ class StandIns:
             case "sequence", cls, items:
                 values = [self.build(item, tensors) for item in items]
                 return self._remember(cls.value(*values) if hasattr(cls.value, "_fields") else cls.value(values))
-            case "dict", cls, pairs:
-                return self._remember(cls.value(self._pairs(pairs, tensors)))
+            case "dict", cls, pairs, fields:
+                mapping = cls.value.__new__(cls.value)
+                base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+                for key, value in self._pairs(pairs, tensors).items():
+                    base.__setitem__(mapping, key, value)  # A subclass may forbid writes.
+                return self._remember(self._with_fields(mapping, fields, tensors))
             case "options", pairs:
                 self.options = self._pairs(pairs, tensors)
                 self._options_before = dict(self.options)
                 return self.options
             case "object", cls, pairs:
-                instance = cls.value.__new__(cls.value)
-                fields = Fields(instance)
-                for name, value in self._pairs(pairs, tensors).items():
-                    fields[name] = value
-                self._remember(fields)
-                return instance
+                return self._with_fields(cls.value.__new__(cls.value), pairs, tensors)
         return self._module(blueprint, tensors)
 
     def state_changed(self) -> bool:
@@ -122,6 +124,13 @@ class StandIns:
             self._remember(table)
         self._owner = holder
         return module
+
+    def _with_fields(self, instance: Any, pairs: Blueprint, tensors: Sequence[torch.Tensor]) -> Any:
+        fields = Fields(instance)
+        for name, value in self._pairs(pairs, tensors).items():
+            fields[name] = value
+        self._remember(fields)
+        return instance
 
     def _pairs(self, pairs: Blueprint, tensors: Sequence[torch.Tensor]) -> dict[Any, Any]:
         return {key.value: self.build(value, tensors) for key, value in pairs}

@@ -56,7 +56,7 @@ class Tracer:
 
     def guards(self, tensors: Sequence[torch.Tensor]) -> str:
         """A Python expression over the sizes of `tensors`: all that tracing assumed about them."""
-        sizes = [size for tensor in tensors for size in tensor.shape]
+        sizes: list[Any] = [size for tensor in tensors for size in tensor.shape]
         return (self._shape_env.produce_guards_expression(sizes, ignore_static=False) if sizes else None) or "True"
 
 

@@ -1,17 +1,19 @@
-"""Attaches to a VAE."""
+"""Attaches to a VAE. The host offers no wrappers here, so our own copy gets a subclass."""
 
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from comfy.sd import VAE
 
 from ..runtime.settings import Settings
-from .mixins import SpedUp, mix_in
 from .model import watch_unloading
 from .session import Session, require
+
+_SERVED = ("decode", "decode_tiled", "encode", "encode_tiled")
 
 
 def speed_up_vae(vae: VAE, settings: Settings, node_id: str | None = None) -> VAE:
@@ -21,23 +23,24 @@ def speed_up_vae(vae: VAE, settings: Settings, node_id: str | None = None) -> VA
     twin = copy.copy(vae)
     twin.patcher = vae.patcher.clone()
     watch_unloading(twin.patcher)
-    return mix_in(twin, _SpedUpVAE, settings, node_id)
+    if not hasattr(twin, "slipstream_choice"):
+        twin.__class__ = _sped_up(twin.__class__)
+    twin.slipstream_choice = settings, node_id
+    return twin
 
 
-def _served(name: str) -> Callable[..., Any]:
+@functools.cache
+def _sped_up(base: type) -> type:
+    return type(base.__name__, (base,), {name: _served(base, name) for name in _SERVED})
+
+
+def _served(base: type, name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        session = Session(self.slipstream_settings, self.slipstream_node_id)
+        session = Session(*self.slipstream_choice)
         try:
             with session.serving(self.first_stage_model):
-                return getattr(super(_SpedUpVAE, self), name)(*args, **kwargs)
+                return getattr(base, name)(self, *args, **kwargs)
         finally:
             session.finish()
 
     return method
-
-
-class _SpedUpVAE(SpedUp):
-    decode = _served("decode")
-    decode_tiled = _served("decode_tiled")
-    encode = _served("encode")
-    encode_tiled = _served("encode_tiled")

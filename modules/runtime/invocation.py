@@ -22,7 +22,10 @@ _SLOWER = "it is no faster compiled at this size"
 class AsStock(Exception):
     """The call is to run as stock does. `remember` is called once stock has shown the call to be valid."""
 
-    def __init__(self, reason: str, is_failure: bool, remember: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, reason: str, is_failure: bool, remember: Callable[[], None] = lambda: None, with_layers: bool = False
+    ) -> None:
+        self.with_layers = with_layers  # The regions inside it run as stock too.
         self.reason = reason
         self.is_failure = is_failure
         self.remember = remember
@@ -91,7 +94,7 @@ class Invocation:
         if self._variant.failure is not None:
             raise AsStock(self._variant.failure, is_failure=True)
         if self._race is not None and self._race.is_lost:
-            raise AsStock(_SLOWER, is_failure=False)
+            raise AsStock(_SLOWER, is_failure=False, with_layers=True)
         for index, _ in self._capture.mutated:
             written = self._call.inputs[index]
             sharers = sum(

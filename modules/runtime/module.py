@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -45,6 +45,6 @@ def compile_module(module: M, engine: str = "auto", first_run: str | None = None
         "__module__": type(original).__module__,
         "_slipstream_original": staticmethod(lambda: original),
     }
-    twin = object.__new__(type(type(original).__name__, (type(original),), members))
+    twin: M = object.__new__(type(type(original).__name__, (type(original),), members))
     object.__setattr__(twin, "__dict__", vars(original))
-    return cast(M, twin)
+    return twin

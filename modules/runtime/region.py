@@ -11,7 +11,7 @@ from ..graph.blueprint import OwnCall, Structure
 from ..graph.errors import Uncapturable
 from .invocation import AsStock, Invocation
 from .resolver import Arguments, Resolver
-from .run import Run, current
+from .run import Run, current, running
 
 
 class Region(OwnCall):
@@ -34,7 +34,8 @@ class Region(OwnCall):
         else:
             return invocation.result()
         # First, so that an error in the model or its input reaches the user as it is, and marks nothing.
-        result = self.module._call_impl(*args, **kwargs)
+        with running(None if refusal.with_layers else run):
+            result = self.module._call_impl(*args, **kwargs)
         refusal.remember()
         run.count("eager")
         run.report(self.name, refusal.reason, refusal.is_failure)

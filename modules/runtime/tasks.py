@@ -42,7 +42,7 @@ def _measure(runner: Runner, program: Program, shapes: Shapes, to_beat: float) -
         )
         # Values of a real model's size, because the attention kernel's path depends on them.
         spread = math.prod(shape[1:]) ** -0.5 if spec.is_weight and tensor.numel() else 1.0
-        tensor.copy_(torch.randn(shape, device=spec.device) * spread if tensor.is_floating_point() else 0)
+        tensor.copy_(torch.randn(shape, device=spec.device) * (spread if tensor.is_floating_point() else 0))
         inputs.append(torch.nn.Parameter(tensor, requires_grad=False) if spec.is_weight else tensor)
     try:
         runner(inputs)

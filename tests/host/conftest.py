@@ -4,29 +4,11 @@ import uuid
 import pytest
 
 from tools import models
-from tools.prompts import node, prompt_for, save_latent
+from tools.prompts import prompt_for, save_latent
+from tools.scenes import Speed
 from tools.server import Server, relative_error
 
 TOLERANCE = 1e-4
-
-
-class Speed:
-    """Puts Slipstream's nodes into a workflow. Without toggles it gives the stock workflow."""
-
-    def __init__(self, **toggles):
-        self.toggles = toggles
-
-    def _add(self, class_type, **link):
-        return node(class_type, **link, **self.toggles) if self.toggles else next(iter(link.values()))
-
-    def __call__(self, model):
-        return self._add("SlipstreamModel", model=model)
-
-    def control(self, control_net):
-        return self._add("SlipstreamControlNet", control_net=control_net)
-
-    def vae(self, vae):
-        return self._add("SlipstreamVAE", vae=vae)
 
 
 class Judge:
@@ -53,7 +35,6 @@ class Judge:
 
     def run(self, workflow, speed=None):
         self.result = self.server.run(self.prompt(workflow, speed or self.speed))
-        self.result.files.sort(key=lambda path: path.name)
         return self.result.tensors()
 
     def stock(self, workflow):
@@ -106,8 +87,3 @@ def aten_judge(server, stock_results):
 def judge_for(stock_results):
     """For a test that starts its own server."""
     return lambda server, engine="aten": Judge(server, stock_results, engine)
-
-
-@pytest.fixture
-def speed_with():
-    return Speed

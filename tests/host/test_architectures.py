@@ -1,4 +1,4 @@
-"""Every architecture in the table gives stock's result, and the named families run almost wholly compiled."""
+"""The named families give stock's result and run almost wholly compiled. `run.py coverage` sweeps the rest."""
 
 import functools
 
@@ -22,7 +22,7 @@ def assert_matches_stock(found):
     assert not found.fallbacks
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [*NAMED, "ltxv", "flux2"])
 def test_matches_stock_at_both_sizes(name):
     assert_matches_stock(coverage(name))
 

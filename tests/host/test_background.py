@@ -5,7 +5,7 @@ import time
 import psutil
 
 from tools import models
-from tools.scenes import load, sample
+from tools.scenes import Speed, load, sample
 from tools.server import Server, relative_error
 
 
@@ -13,9 +13,9 @@ def flux(speed):
     return sample(speed(load("flux-small")), family="flux", steps=3)
 
 
-def test_auto_starts_on_aten_then_measures_and_remembers(tmp_path, judge_for, speed_with, inductor):
+def test_auto_starts_on_aten_then_measures_and_remembers(tmp_path, judge_for, inductor):
     with Server([models.FOLDER], environment={"SLIPSTREAM_CACHE_DIR": str(tmp_path)}) as server:
-        judge, defaults = judge_for(server), speed_with(enabled=True)
+        judge, defaults = judge_for(server), Speed(enabled=True)
         assert relative_error(judge.run(flux, defaults), judge.stock(flux)) < 1e-4
         assert server.status()["pending"] > 0
         first = server.gained()
@@ -23,7 +23,7 @@ def test_auto_starts_on_aten_then_measures_and_remembers(tmp_path, judge_for, sp
 
         server.wait_until_compiled()
         server.restart()
-        for speed in (defaults, speed_with(engine="inductor")):
+        for speed in (defaults, Speed(engine="inductor")):
             assert relative_error(judge.run(flux, speed), judge.stock(flux)) < 1e-4
             gain = server.gained()
             assert (gain.compiles, gain.fallbacks, server.status()["pending"]) == (0, [], 0)

@@ -5,7 +5,7 @@ import safetensors.torch
 
 from tools import models
 from tools.prompts import node, prompt_for, with_lora
-from tools.scenes import load, sample
+from tools.scenes import Speed, load, sample
 from tools.server import PromptError, Server, relative_error
 
 
@@ -36,10 +36,10 @@ def test_oneflow_builds_plans_for_a_new_size(server, judge_for, oneflow):
     assert gain.calls["oneflow"] == gain.compiled_calls
 
 
-def test_disabled_or_bypassed_is_stock_bit_for_bit(aten_judge, speed_with):
+def test_disabled_or_bypassed_is_stock_bit_for_bit(aten_judge):
     stock = aten_judge.stock(plain)
     aten_judge.matches(plain)
-    for speed in (speed_with(enabled=False), speed_with()):
+    for speed in (Speed(enabled=False), Speed()):
         aten_judge.server.gained()
         assert aten_judge.run(plain, speed).equal(stock)
         assert sum(aten_judge.server.gained().calls.values()) == 0
@@ -55,7 +55,7 @@ def test_waiting_gives_the_same_bits_each_time_with_an_sde_sampler(judge):
     assert judge.server.gained().compiled_calls == 2 * calls
 
 
-def test_twice_in_a_chain(judge, speed_with):
+def test_twice_in_a_chain(judge):
     calls = judge.matches(plain).calls
     assert judge.matches(lambda speed: sample(speed(speed(load()))), compiles=0).calls == calls
 
@@ -72,7 +72,7 @@ def test_with_torch_compile_model(aten_judge, ours_first):
     assert any("TorchCompileModel is skipped" in text for text in aten_judge.texts)
 
 
-def test_merging_and_saving_give_stock_tensors(aten_judge, speed_with):
+def test_merging_and_saving_give_stock_tensors(aten_judge):
     def saved(speed, prefix):
         model = speed(with_lora(load(), models.lora(models.checkpoint("sd15-small"))))
         aten_judge.run(lambda _: sample(model))
@@ -80,14 +80,14 @@ def test_merging_and_saving_give_stock_tensors(aten_judge, speed_with):
         aten_judge.server.run(prompt_for(node("ModelSave", model=merged, filename_prefix=prefix)))
         return safetensors.torch.load_file(next((aten_judge.server.folder / "output").glob(f"{prefix}*.safetensors")))
 
-    ours, stock = saved(aten_judge.speed, "ours"), saved(speed_with(), "stock")
+    ours, stock = saved(aten_judge.speed, "ours"), saved(Speed(), "stock")
     assert list(ours) == list(stock)
     assert all(ours[name].equal(stock[name]) for name in stock)
 
 
-def test_an_unknown_engine_is_refused_with_the_choices(aten_judge, speed_with):
+def test_an_unknown_engine_is_refused_with_the_choices(aten_judge):
     with pytest.raises(PromptError, match=r"tensorrt.*auto.*oneflow.*inductor.*aten"):
-        aten_judge.run(plain, speed_with(engine="tensorrt"))
+        aten_judge.run(plain, Speed(engine="tensorrt"))
 
 
 def test_an_input_of_the_wrong_type_is_named(aten_judge):
@@ -98,7 +98,7 @@ def test_an_input_of_the_wrong_type_is_named(aten_judge):
         aten_judge.run(workflow)
 
 
-def test_without_oneflow_or_a_compiler(tmp_path, judge_for, speed_with):
+def test_without_oneflow_or_a_compiler(tmp_path, judge_for):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['oneflow'] = None\n")
     environment = {"PYTHONPATH": str(tmp_path), "CXX": "no-such-compiler", "SLIPSTREAM_CACHE_DIR": ""}
     with Server([models.FOLDER], environment=environment, pack_name="slip stream é.v1") as server:
@@ -106,11 +106,11 @@ def test_without_oneflow_or_a_compiler(tmp_path, judge_for, speed_with):
         engines = server.status()["engines"]
         assert [engine["available"] for engine in engines.values()] == [False, False, True]
         with pytest.raises(PromptError, match=r"OneFlow is not installed.*pip install oneflow==0\.9\.0"):
-            judge.run(plain, speed_with(engine="oneflow"))
+            judge.run(plain, Speed(engine="oneflow"))
         with pytest.raises(PromptError, match=r"needs a C\+\+ compiler"):
-            judge.run(plain, speed_with(engine="inductor"))
+            judge.run(plain, Speed(engine="inductor"))
 
-        assert relative_error(judge.run(plain, speed_with(enabled=True)), judge.stock(plain)) < 1e-4
+        assert relative_error(judge.run(plain, Speed(enabled=True)), judge.stock(plain)) < 1e-4
         gain = server.gained()
         assert gain.calls["aten"] > 0 and not gain.fallbacks
         assert server.status()["pending"] == 0

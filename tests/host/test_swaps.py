@@ -4,7 +4,7 @@ import pytest
 
 from tools import models
 from tools.prompts import node, with_lora
-from tools.scenes import controlled, load, sample
+from tools.scenes import Speed, controlled, load, sample
 
 
 def small():
@@ -90,6 +90,18 @@ def test_control_net_edits(judge):
     assert judge.matches(chained, unlike=control(first), compiles=0).compiled_calls > 2 * alone
 
 
+@pytest.mark.parametrize("route", ["convert", "copy"])
+def test_another_pack_converts_or_copies_our_control_net(aten_judge, route):
+    def workflow(speed, halve=True):
+        control_net = speed.control(node("ControlNetLoader", control_net_name=models.control_net(small())))
+        conditions = controlled(control_net)
+        return sample(
+            load(), [node("HalveControl", conditioning=c, route=route) for c in conditions] if halve else conditions
+        )
+
+    aten_judge.matches(workflow, unlike=lambda speed: workflow(speed, halve=False))
+
+
 def test_control_lora(judge):
     alone = judge.matches(plain).compiled_calls
     first = control(models.control_lora(small()))
@@ -110,7 +122,7 @@ def test_t2i_adapter(aten_judge):
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_loaders(aten_judge, speed_with, enabled):
+def test_loaders(aten_judge, enabled):
     name = models.control_net(small())
 
     def loaded(speed):
@@ -118,8 +130,8 @@ def test_loaders(aten_judge, speed_with, enabled):
         return sample(model, controlled(node("SlipstreamControlNetLoader", control_net_name=name, **speed.toggles)))
 
     aten_judge.server.gained()
-    expected = aten_judge.run(control(name), speed_with(engine="aten", enabled=enabled))
+    expected = aten_judge.run(control(name), Speed(engine="aten", enabled=enabled))
     calls = aten_judge.server.gained().calls
-    assert aten_judge.run(loaded, speed_with(engine="aten", enabled=enabled)).equal(expected)
+    assert aten_judge.run(loaded, Speed(engine="aten", enabled=enabled)).equal(expected)
     assert aten_judge.server.gained().calls == calls
     assert (calls["aten"] > 0) == enabled

@@ -2,6 +2,7 @@
 
 from tools import models
 from tools.prompts import node
+from tools.scenes import Speed
 from tools.server import relative_error
 
 
@@ -17,11 +18,11 @@ def decode(shape="1 4 8 8", seed=0, class_type="VAEDecode", **settings):
 TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}
 
 
-def test_compiled_then_plain_then_compiled(judge, speed_with):
+def test_compiled_then_plain_then_compiled(judge):
     stock = judge.stock(decode())
     judge.matches(decode())
     judge.server.gained()
-    assert judge.run(decode(), speed_with()).equal(stock)
+    assert judge.run(decode(), Speed()).equal(stock)
     assert judge.server.gained().compiled_calls == 0
     judge.matches(decode("1 4 6 9"), compiles=0)
     judge.matches(decode(seed=1), unlike=decode(), compiles=0)

@@ -63,7 +63,8 @@ def test_feed_forward(rows, hidden, activation, gated, has_extras):
 
 
 @given(
-    st.integers(1, 3), st.sampled_from([(3, 5), (16, 33), (128, 130), (700, 680)]), st.integers(3, 21), st.integers(3, 21),
+    st.integers(1, 3), st.sampled_from([(3, 5), (16, 33), (128, 130), (700, 680)]),
+    st.integers(3, 21), st.integers(3, 21),
     st.sampled_from([(3, 1, 1), (3, 1, 1), (3, 2, 1), (1, 1, 0), (3, 1, 0), (2, 2, 0)]), st.booleans(), st.booleans(),
 )  # fmt: skip
 @example(1, (128, 128), 150, 131, (3, 1, 1), True, False)

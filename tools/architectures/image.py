@@ -4,6 +4,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from . import patches
@@ -48,7 +50,7 @@ def _counted(i: Inputs) -> Arguments:
 
 def _hunyuan_dit(i: Inputs) -> Arguments:
     i.tokens = 8  # Its prompts are padded to a fixed length.
-    masks = dict(text_embedding_mask=i.mask(), text_embedding_mask_t5=i.mask())
+    masks: dict[str, Any] = dict(text_embedding_mask=i.mask(), text_embedding_mask_t5=i.mask())
     return i.denoise(i.image(4), encoder_hidden_states_t5=i.text(), **masks)
 
 

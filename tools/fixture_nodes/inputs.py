@@ -20,7 +20,7 @@ def _text(seed: int, length: int = 77, width: int = 768, pooled: int = 768) -> A
 
 @fixture("SeededImage", "IMAGE")
 def _image(seed: int, width: int = 128, height: int = 128) -> Any:
-    return _noise(seed, 1, height, width, 3).sigmoid()
+    return (_noise(seed, 1, height, width, 3) > 0).float()
 
 
 @fixture("SeededLatent", "LATENT")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
+from comfy.controlnet import ControlNet
 from comfy.ldm.modules.attention import optimized_attention
 
 from .registry import fixture
@@ -84,6 +86,25 @@ def _weights_changed_mid_run(model: Any, gain: float) -> Any:
     patched = model.clone()
     patched.set_model_unet_function_wrapper(wrapper)
     return patched
+
+
+class _HalvedControlNet(ControlNet):
+    def control_merge(self, control: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().control_merge({key: [x / 2 for x in xs] for key, xs in control.items()}, *args, **kwargs)
+
+
+@fixture("HalveControl", "CONDITIONING")
+def _halve_control(conditioning: Any, route: str) -> Any:
+    """As packs with their own ControlNet class, which convert only the classes that they know exactly."""
+    text, extras = conditioning[0]
+    control = extras["control"]
+    if route == "copy":
+        control = copy.copy(control)
+        control.strength /= 2
+    elif type(control) is ControlNet:
+        control = _HalvedControlNet(control.control_model, load_device=control.load_device)
+        extras["control"].copy_to(control)
+    return [[text, {**extras, "control": control}]]
 
 
 @fixture("FailingPatch", "MODEL")

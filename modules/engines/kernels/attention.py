@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .onednn import SCRATCH_ELEMENTS, pack, product, product_with
+from .onednn import SCRATCH_ELEMENTS, product, product_with
 
 _MIN_SCORES_PER_HEAD = 1 << 20
 _MAX_QUERY_BLOCK = 4096
@@ -44,11 +44,11 @@ def _one_head(query: Tensor, key: Tensor, value: Tensor, scale: float, result: T
     width = value.shape[1]
     # A column of ones makes the second product give the sums too. It is free unless it starts a new vector.
     sums_in_product = width % _VECTOR_WIDTH != 0
-    keys = functional.pad(key * scale, (0, 1), value=1.0)
-    values = functional.pad(value, (0, 1), value=1.0) if sums_in_product else value
+    keys = functional.pad(key * scale, (0, 1), value=1.0).contiguous()
+    values = (functional.pad(value, (0, 1), value=1.0) if sums_in_product else value).contiguous()
     query_block = min(len(query), _MAX_QUERY_BLOCK)
     key_block = SCRATCH_ELEMENTS // query_block // _SAMPLED_KEYS * _SAMPLED_KEYS
-    blocks = [(pack(k), pack(v.t())) for k, v in zip(keys.split(key_block), values.split(key_block), strict=True)]
+    blocks = [(k, v.t()) for k, v in zip(keys.split(key_block), values.split(key_block), strict=True)]
     sampled = keys[:: max(1, len(keys) // _SAMPLED_KEYS)].contiguous()
 
     for queries, target in zip(query.split(query_block), result.split(query_block), strict=True):

@@ -18,7 +18,7 @@ _POST_OPERATORS = {
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
-    """activation(x @ weight.T + bias). `weight` is plain or packed."""
+    """activation(x @ weight.T + bias). `weight` is packed, or has no gaps: those make it 500 times slower."""
     name, algorithm = _POST_OPERATORS[activation]
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, dense(bias), name, [], algorithm)
 

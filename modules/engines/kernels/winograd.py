@@ -26,7 +26,7 @@ def pays(image: Tensor, weight: Tensor) -> bool:
     """The transformed weight is four times as large, so it needs many tiles to earn its memory."""
     batch, height, width, channels = image.shape
     tiles = batch * height * width / _TILE**2
-    return min(channels, len(weight)) >= _MIN_CHANNELS and tiles >= len(weight) / 5
+    return min(channels, len(weight)) >= _MIN_CHANNELS and tiles >= len(weight) / 10
 
 
 def transform(weight: Tensor) -> list[Tensor]:

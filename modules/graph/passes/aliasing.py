@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -59,6 +60,6 @@ def mark_copies(graph: fx.Graph) -> None:
     """Notes which calls, such as `reshape`, copied during tracing. Call it before any rewrite."""
     for node in graph.nodes:
         base = _base(node)
-        tensors = [other.meta.get("val") for other in (node, base) if other is not None]
+        tensors: list[Any] = [other.meta.get("val") for other in (node, base) if other is not None]
         if len(tensors) == 2 and all(isinstance(tensor, torch.Tensor) for tensor in tensors):
             node.meta[_COPIED] = len({tensor.untyped_storage()._cdata for tensor in tensors}) == 2

@@ -61,9 +61,10 @@ def _attention(node: fx.Node) -> None:
     given = arguments(node)
     query, key, values = (value(given[name]) for name in ("query", "key", "value"))
     is_plain = given["attn_mask"] is None and not given["dropout_p"] and not given["is_causal"]
-    if is_plain and query.ndim == key.ndim == values.ndim == 4 and not isinstance(given["scale"], fx.Node):
-        if all(same_size(query.shape[axis], other.shape[axis]) for axis in (0, 1) for other in (key, values)):
-            replace(node, ours.attention.default, given["query"], given["key"], given["value"], given["scale"])
+    if not is_plain or isinstance(given["scale"], fx.Node) or {query.ndim, key.ndim, values.ndim} != {4}:
+        return
+    if all(same_size(query.shape[axis], other.shape[axis]) for axis in (0, 1) for other in (key, values)):
+        replace(node, ours.attention.default, given["query"], given["key"], given["value"], given["scale"])
 
 
 def _activation_name(node: fx.Node | None) -> str | None:

@@ -36,7 +36,7 @@ def return_mutated_inputs(graph: fx.Graph) -> list[list[int]]:
         with graph.inserting_before(first_step):
             copy = graph.call_function(aten.clone.default, (node,))
         copy.meta["val"] = value(node)
-        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
         latest = copy
         for step in writers:  # `x += a` gives x back, so the chain's end is the whole tensor.
             latest = step if step.args[0] is latest and schema_of(step).returns else latest
