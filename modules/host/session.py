@@ -85,6 +85,9 @@ class Session:
 
 def release_on_unload(patcher: Any, weights_were_unloaded: bool) -> None:
     """An `ON_DETACH` callback. A LoRA swap detaches without unloading, and keeps what it can."""
+    for model, tree in list(_trees.items()):
+        if not tree.watch.holds():  # It would keep alive the modules that a pack has taken out again.
+            del _trees[model]
     if weights_were_unloaded:
         for engine in ENGINES.values():
             engine.release()

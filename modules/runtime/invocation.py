@@ -45,7 +45,6 @@ class Invocation:
         self._call = call
         self._sizes = tuple(tensor.shape for tensor in call.inputs)
         self._needs_check = False
-        self._race = variant.races.get(self._sizes) if run.settings.engine == "auto" else None
 
     def execute(self, weights: list[Tensor]) -> None:
         """Changes nothing that the caller can see: programs are pure."""
@@ -60,6 +59,11 @@ class Invocation:
         for engine, reason in self._executable.failures.items():
             if self._run.settings.engine in ("auto", engine):
                 self._run.report(self._name, reason, is_failure=True)
+        is_auto = self._run.settings.engine == "auto"
+        self._races = self._variant.races.setdefault(self._engine, {}) if is_auto else {}
+        self._race = self._races.get(self._sizes)
+        if self._race is not None and self._race.is_lost:
+            raise AsStock(_SLOWER, is_failure=False, with_layers=True)
         try:
             try:
                 self._execute_on_engine()
@@ -93,8 +97,6 @@ class Invocation:
     def _refuse_known_obstacles(self) -> None:
         if self._variant.failure is not None:
             raise AsStock(self._variant.failure, is_failure=True)
-        if self._race is not None and self._race.is_lost:
-            raise AsStock(_SLOWER, is_failure=False, with_layers=True)
         for index, _ in self._capture.mutated:
             written = self._call.inputs[index]
             sharers = sum(
@@ -115,8 +117,7 @@ class Invocation:
             self._compute()
 
     def _needs_race(self) -> bool:
-        is_new_size = self._run.settings.engine == "auto" and self._race is None
-        return is_new_size and any(race.is_lost for race in self._variant.races.values())
+        return self._race is None and any(race.is_lost for race in self._races.values())
 
     def _compute(self) -> None:
         specs = self._executable.program.inputs
@@ -134,7 +135,7 @@ class Invocation:
         flaw = check.difference(ours, stock, self._operands)
         if flaw is None:
             self._variant.checked_engines.add(self._engine)
-            race = self._variant.races[self._sizes] = check.Race(seconds)
+            race = self._races[self._sizes] = check.Race(seconds)
             race.record(self._seconds)
         return results[0], flaw
 

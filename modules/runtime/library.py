@@ -35,8 +35,8 @@ class Variant:
         self.executable: Executable | None = None
         self.checked_engines: set[str] = set()
         self.failure: str | None = None
-        # By input sizes. Only the first size is raced, unless a race has been lost.
-        self.races: dict[Any, Race] = {}
+        # By engine and input sizes. Only the first size is raced, unless a race has been lost.
+        self.races: dict[str, dict[Any, Race]] = {}
         self._globals: Watch | None = None
         self._globals_match = False
 

@@ -30,7 +30,8 @@ class Region(OwnCall):
         except Uncapturable as obstacle:
             refusal = AsStock(str(obstacle), is_failure=False)
         except AsStock as raised:
-            refusal = raised.with_traceback(None)
+            # Tracebacks hold tensors, and stock may need their memory.
+            refusal, raised.__context__ = raised.with_traceback(None), None
         else:
             return invocation.result()
         # First, so that an error in the model or its input reaches the user as it is, and marks nothing.

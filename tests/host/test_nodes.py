@@ -61,26 +61,26 @@ def test_twice_in_a_chain(judge):
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_with_torch_compile_model(aten_judge, ours_first):
+def test_with_torch_compile_model(judge, ours_first):
     def workflow(speed):
         if not speed.toggles:
             return plain(speed)
         compiled = node("TorchCompileModel", model=speed(load()) if ours_first else load(), backend="inductor")
         return sample(compiled if ours_first else speed(compiled))
 
-    aten_judge.matches(workflow)
-    assert any("TorchCompileModel is skipped" in text for text in aten_judge.texts)
+    judge.matches(workflow)
+    assert any("TorchCompileModel is skipped" in text for text in judge.texts)
 
 
-def test_merging_and_saving_give_stock_tensors(aten_judge):
+def test_merging_and_saving_give_stock_tensors(judge):
     def saved(speed, prefix):
         model = speed(with_lora(load(), models.lora(models.checkpoint("sd15-small"))))
-        aten_judge.run(lambda _: sample(model))
+        judge.run(lambda _: sample(model))
         merged = node("ModelMergeSimple", model1=model, model2=speed(load(seed=1)), ratio=0.5)
-        aten_judge.server.run(prompt_for(node("ModelSave", model=merged, filename_prefix=prefix)))
-        return safetensors.torch.load_file(next((aten_judge.server.folder / "output").glob(f"{prefix}*.safetensors")))
+        judge.server.run(prompt_for(node("ModelSave", model=merged, filename_prefix=prefix)))
+        return safetensors.torch.load_file(next((judge.server.folder / "output").glob(f"{prefix}*.safetensors")))
 
-    ours, stock = saved(aten_judge.speed, "ours"), saved(Speed(), "stock")
+    ours, stock = saved(judge.speed, f"ours-{judge.engine}"), saved(Speed(), f"stock-{judge.engine}")
     assert list(ours) == list(stock)
     assert all(ours[name].equal(stock[name]) for name in stock)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from comfyui_slipstream import compile_module
 from comfyui_slipstream.modules.runtime import check
+from comfyui_slipstream.modules.runtime.executable import Executable
 from comfyui_slipstream.modules.runtime.run import Fallback
 
 
@@ -73,6 +74,18 @@ def test_a_race_is_lost_only_by_losing_every_round():
     for seconds in (2.0, 2.0, 0.9):
         won.record(seconds)
     assert lost.is_lost and not won.is_lost and not won.is_open
+
+
+def test_auto_leaves_a_block_that_lost_its_race_wholly_to_stock(monkeypatch, gained):
+    monkeypatch.setattr(check, "_TIMER_NOISE_SECONDS", -1e9)  # Every timing loses.
+    module, x = nn.Sequential(nn.Linear(11, 11)), torch.randn(2, 11)
+    monkeypatch.setattr(Executable, "select", lambda *_: "aten")  # Keeps trials out of this test.
+    compiled = compile_module(module)
+    for _ in range(6):
+        torch.testing.assert_close(compiled(x), module(x))
+    gain = gained()
+    assert (gain.calls["aten"], gain.calls["eager"], gain.compiles) == (4, 2, 1)
+    assert gain.splits == ["Sequential: it is no faster compiled at this size"]
 
 
 def test_the_cache_holds_no_weights_or_inputs_and_rebuilds_what_is_damaged(tmp_path, monkeypatch, gained):
