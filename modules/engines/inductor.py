@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import fx
 
-from ..graph.passes.aliasing import Aliases
+from ..graph.passes.aliasing import Aliases, written_by
 from ..graph.passes.nodes import schema_of
 from ..graph.program import Program
 from ..graph.tracing import Tracer, guards_hold, tracing_context
@@ -70,7 +71,7 @@ class Inductor(Engine):
                     symbols[name] = name if isinstance(name, int) else tracer.size(hint)
             sizes = [symbols[name] for name in spec.shape]
             inputs.append(tracer.tensor(sizes, getattr(torch, spec.dtype), spec.device, spec.channels_last))
-        traced = tracer.trace(program.to_module(), inputs)
+        traced = tracer.trace(_with_plain_library_calls(program), inputs)
         with tempfile.TemporaryDirectory(prefix="slipstream-") as folder, tracing_context():
             options = {**_OPTIONS, "aot_inductor.output_path": folder}
             made: Any = torch._inductor.aot_compile(traced, tuple(inputs), options=options)
@@ -81,6 +82,21 @@ class Inductor(Engine):
 
     def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
         return _Library(files, program.device)
+
+
+def _with_plain_library_calls(program: Program) -> fx.GraphModule:
+    """Inductor trusts an operator's declared strides. Other packages' are only right for contiguous arguments."""
+    graph, libraries = program.to_graph(), program.libraries
+    for node in list(graph.nodes):
+        if getattr(node.target, "namespace", None) in libraries and not written_by(node):
+            with graph.inserting_before(node):
+                for source in node.all_input_nodes:
+                    node.replace_input_with(source, graph.call_function(_contiguous, (source,)))
+    return fx.GraphModule(torch.nn.Module(), graph)
+
+
+def _contiguous(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, torch.Tensor) else value
 
 
 class _Library:

@@ -60,6 +60,11 @@ class Program:
         devices = [torch.device(spec.device) for spec in self.inputs]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
+    @property
+    def libraries(self) -> set[str]:
+        """The namespaces of other packages' operators, such as `comfy_kitchen`."""
+        return {name.partition(".")[0] for name, _, _ in self.steps if "." in name} - {"aten", "prims", "slipstream"}
+
     def to_json(self) -> Json:
         return asdict(self)
 

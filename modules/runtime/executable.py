@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import sys
 import threading
 from collections.abc import Callable
 
@@ -51,12 +52,18 @@ class Executable:
 
     @functools.cached_property
     def _candidates(self) -> list[str]:
-        device_type = self.program.device.type
         return [
             name
             for name, engine in ENGINES.items()
-            if not engine.missing(device_type) and engine.has_work(self.program)
+            if not engine.missing(self.program.device.type)
+            and engine.has_work(self.program)
+            and (self._suits_worker or not engine.builds_files)
         ]
+
+    @functools.cached_property
+    def _suits_worker(self) -> bool:
+        """The worker finds another package's operators by importing their namespace."""
+        return all(name in sys.modules and name != "__main__" for name in self.program.libraries)
 
     def _usable(self) -> list[str]:
         return [name for name in self._candidates if name not in self.failures]
@@ -74,7 +81,7 @@ class Executable:
         if self._seconds is None and _TRIAL not in self._jobs:
             stored = self._store.read(self._key(*self._candidates, _TRIAL))
             self._seconds = json.loads(stored["seconds.json"]) if stored else None
-        if self._seconds is not None or len(self._candidates) == 1:
+        if self._seconds is not None or len(self._candidates) == 1 or not self._suits_worker:
             return [self._fastest()]
         return [*self._candidates, _TRIAL]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from typing import Any
 
@@ -22,6 +23,8 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         torch.set_num_threads(request["threads"])
         engine, program = ENGINES[request["engine"]], Program.from_json(request["program"])
+        for library in program.libraries:
+            importlib.import_module(library)
         if request["task"] == "build":
             return {"result": encode_files(engine.build(program, request["shapes"]))}
         runner = engine.load(program, decode_files(request["files"]), lambda: None)

@@ -25,10 +25,12 @@ def lora_before(*loras):
     return workflow
 
 
-def control(name, **settings):
-    return lambda speed: sample(
-        speed(load()), controlled(speed.control(node("ControlNetLoader", control_net_name=name)), **settings)
-    )
+def control(name, steps=2, **settings):
+    def workflow(speed):
+        control_net = speed.control(node("ControlNetLoader", control_net_name=name))
+        return sample(speed(load()), controlled(control_net, **settings), steps=steps)
+
+    return workflow
 
 
 def test_lora_edits_and_a_restart_compile_nothing(judge):
@@ -80,7 +82,7 @@ def test_control_net_edits(judge):
     judge.matches(control(first, strength=0.0), unlike=control(first), compiles=0)
     judge.matches(control(first), unlike=plain, compiles=0)
     judge.matches(control(first, hint=1), unlike=control(first), compiles=0)
-    judge.matches(control(first, end=0.5), unlike=control(first), compiles=0)
+    judge.matches(control(first, end=0.2, steps=3), unlike=control(first, steps=3), compiles=0)
     judge.matches(control(second), unlike=control(first), compiles=0)
 
     def chained(speed):

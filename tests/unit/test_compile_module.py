@@ -141,6 +141,25 @@ def test_threads_share_one_module(engine, gained):
     assert gained().calls[engine] == 80
 
 
+@torch.library.custom_op("only_in_this_process::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+triple.register_fake(torch.empty_like)
+
+
+class Tripling(nn.Module):
+    def forward(self, x):
+        return triple(x + 1).tanh()
+
+
+def test_an_operator_that_the_worker_cannot_import(engine, gained):
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(compile_module(Tripling(), engine)(x), Tripling()(x))
+    assert gained().calls["aten" if engine == "inductor" else engine] == 1
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match=r"needs a torch\.nn\.Module, not str"):
         compile_module("model.safetensors")
