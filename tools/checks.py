@@ -25,10 +25,22 @@ def main() -> int:
             (paths.PACK, [scripts / "ruff", "format", "--check", "."]),
             (folder, [scripts / "mypy", "--config-file", configuration, "-p", "comfyui_slipstream"]),
             (folder, [scripts / "lint-imports", "--no-cache", "--config", configuration]),
-            (paths.PACK, [scripts / "pytest", "--durations=10", "tests"]),
         ]
         environment = {**os.environ, "MYPY_CACHE_DIR": str(paths.WORK / "mypy")}
         failures = [step[0] for place, step in steps if subprocess.call(step, cwd=place, env=environment)]
+    failures += [] if _run_tests(scripts / "pytest") else ["pytest"]
     for tool in failures:
         print(f"{Path(tool).name} failed.")
     return bool(failures)
+
+
+def _run_tests(pytest: Path) -> bool:
+    """In two halves at once, because Inductor's tests mostly wait for a compiler that uses one core."""
+    command: list[Path | str] = [pytest, "--durations=5", "tests", "-k"]
+    environment = {**os.environ, "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen([*command, "inductor"], cwd=paths.PACK, env=environment, stdout=log) as inductor:
+            others = subprocess.call([*command, "not inductor"], cwd=paths.PACK, env=environment)
+        log.seek(0)
+        print(log.read())
+    return not (others or inductor.returncode)

@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ _LIBRARY_CALLS = (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.scale
 _GUARDS = "guards.txt"
 _OPTIONS = {
     "aot_inductor.package": True,  # Lists every file that the library needs.
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # It only makes calls, and optimising it takes seconds.
     "fallback_random": True,  # Noise must follow torch's seed.
     "cpp.dynamic_threads": True,  # The server's thread count need not be the worker's.
     "layout_optimization": False,  # The rewrites have chosen the layout.
@@ -108,6 +110,8 @@ class _Library:
             (folder / Path(name).name).write_bytes(content)
         library = str(next(path for path in folder.iterdir() if path.suffix in (".so", ".pyd")))
         self._guards = files[_GUARDS].decode()
+        # A second thread would wait for the library with the GIL held, which our Python kernels need.
+        self._lock = threading.Lock()
         self._runner: Any
         if device.type == "cuda":
             self._runner = torch._C._aoti.AOTIModelContainerRunnerCuda(library, 1, str(device), str(folder))
@@ -120,7 +124,9 @@ class _Library:
         if not guards_hold(self._guards, tuple(tensor.shape for tensor in tensors)):
             raise OutsideGuards
         # Generated GPU code assumes 16-byte alignment, which a slice may lack.
-        return self._runner.run([x.clone() if x.is_cuda and x.data_ptr() % 16 else x for x in tensors])
+        aligned = [x.clone() if x.is_cuda and x.data_ptr() % 16 else x for x in tensors]
+        with self._lock:
+            return self._runner.run(aligned)
 
 
 @functools.cache

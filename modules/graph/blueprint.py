@@ -245,6 +245,7 @@ class Call(_Describer):
         """`options` is the caller's dict among the arguments, and `shown` what the capture gets instead."""
         super().__init__()
         self.has_symbolic_numbers = False
+        self.lists: tuple[str, ...] = ()
         self.options = options
         self._shown = shown
         self._revealed = revealed
@@ -271,8 +272,10 @@ class Call(_Describer):
         return super().describe(value, label)
 
     def _argument(self, value: Any, label: str) -> Blueprint:
-        if type(value) is list and ("", label) not in self._revealed:  # Often a cache that is only passed on.
-            return "withheld", ("", label), "list"
+        if type(value) is list:  # Often a cache that is only passed on.
+            self.lists += (label,)
+            if ("", label) not in self._revealed:
+                return "withheld", ("", label), "list"
         return self.describe(value, label)
 
     def _composite(self, value: Any, label: str) -> Blueprint:

@@ -73,7 +73,8 @@ def _fetch(layer: Any, activation: Tensor, held: contextlib.ExitStack) -> Sequen
     if not (is_plain_tensor(layer.weight) or _is_mixed_precision_linear(layer)):
         raise Uncapturable(f"it has weights of the class {type(layer.weight).__name__}")
     # A layer kept in float32 inside a half-precision model must not be rounded on the way.
-    dtype = torch.float32 if layer.weight.dtype == torch.float32 else activation.dtype
+    kept_as = getattr(layer, "weight_comfy_model_dtype", None) or layer.weight.dtype
+    dtype = torch.float32 if kept_as == torch.float32 else activation.dtype
     cast = comfy.ops.cast_bias_weight(layer, dtype=dtype, bias_dtype=dtype, device=activation.device, offloadable=True)
     tensors = [x if x is None or is_plain_tensor(x) else x.dequantize() for x in cast[:2]]
     stream, resident_device, _ = cast[2] or (None, None, None)

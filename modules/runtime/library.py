@@ -99,6 +99,8 @@ class Library:
         self._executables: dict[str, Executable] = {}
         # By module structure. It stops the tracing of a module whose key changes at every call.
         self.capture_attempts: collections.Counter[str] = collections.Counter()
+        # Classes that keep a cache in list arguments, with those arguments' names. Each size would fail alike.
+        self.cache_keepers: dict[tuple[str, tuple[str, ...]], str] = {}
         # Held while tracing, which switches flags that are global to torch.
         self.lock = threading.RLock()
 

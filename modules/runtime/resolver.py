@@ -44,6 +44,8 @@ class Resolver:
         arguments, options = self._with_options(*arguments)
         shown = None if options is None else self._host.options(self._module, options)
         call = Call(*arguments, options, shown)
+        if call.lists and (reason := self._library.cache_keepers.get((self.structure.blueprint[1], call.lists))):
+            raise Uncapturable(reason)
         family = self._families.get(call.blueprint)
         if family is None:
             family = self._library.family(digest([self._digest, call.blueprint]))
@@ -79,6 +81,7 @@ class Resolver:
             return None
         except KeepsState as obstacle:
             family.refusal = str(obstacle)
+            self._library.cache_keepers[self.structure.blueprint[1], call.lists] = str(obstacle)
         except Uncapturable as obstacle:
             family.refusals[call.blueprint] = str(obstacle), False
         except Exception as error:

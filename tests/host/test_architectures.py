@@ -22,7 +22,7 @@ def assert_matches_stock(found):
     assert not found.fallbacks
 
 
-@pytest.mark.parametrize("name", [*NAMED, "ltxv", "flux2"])
+@pytest.mark.parametrize("name", [*NAMED, "ltxv", "wan_vae_decode"])
 def test_matches_stock_at_both_sizes(name):
     assert_matches_stock(coverage(name))
 

@@ -132,7 +132,7 @@ def test_threads_share_one_module(engine, gained):
         with torch.inference_mode():
             results[index] = torch.stack([compiled(x) for x in inputs[index]])
 
-    threads = [threading.Thread(target=work, args=[index]) for index in range(4)]
+    threads = [threading.Thread(target=work, args=[index], daemon=True) for index in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
