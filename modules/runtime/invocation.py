@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engines.interface import OutsideGuards
+from ..engines.kernels import memory
 from ..graph.blueprint import Call
 from ..graph.values import decode
 from . import check, status
@@ -121,10 +122,14 @@ class Invocation:
 
     def _compute(self) -> None:
         specs = self._executable.program.inputs
-        inputs = [x.contiguous(memory_format=spec.memory_format) for x, spec in zip(self._operands, specs, strict=True)]
+        inputs = [
+            memory.in_order(x, (0, 2, 3, 1)) if spec.channels_last else x.contiguous()
+            for x, spec in zip(self._operands, specs, strict=True)
+        ]
         with torch.no_grad():
             outputs = self._executable.runner(self._engine)(inputs)
-        self._outputs = list(map(_in_memory_order, outputs, self._capture.layouts))
+        # In stock's layout, which the code after the region may rely on, as `view` does.
+        self._outputs = list(map(memory.in_order, outputs, self._capture.layouts))
 
     def _compare_with_stock(self, value: Any) -> tuple[Any, str | None]:
         results = []
@@ -154,10 +159,3 @@ class Invocation:
             case "size", index, axis:
                 return self._call.inputs[index].shape[axis]
         return pointer[1]
-
-
-def _in_memory_order(tensor: Tensor, order: list[int]) -> Tensor:
-    """Stock's layout, which the code after the region may rely on, as `view` does."""
-    if order == sorted(order):
-        return tensor.contiguous()
-    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

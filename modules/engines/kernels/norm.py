@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import memory
 from .onednn import SCRATCH_ELEMENTS
 
 
@@ -23,7 +24,7 @@ def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | Non
         means = sums.view(batch, 1, groups, -1).mean(3) / (height * width)
         return means.repeat_interleave(channels // groups, 2)
 
-    centred = pixels - group_mean(pixels.sum(1))
+    centred = torch.sub(pixels, group_mean(pixels.sum(1)), out=memory.empty(pixels.shape, x))
     blocks = centred.split(max(1, SCRATCH_ELEMENTS // 4 // (batch * channels)), 1)
     scale = torch.rsqrt(group_mean(torch.stack([(block * block).sum(1) for block in blocks]).sum(0)) + eps)
     if weight is not None:

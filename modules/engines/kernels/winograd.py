@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import memory
 from .onednn import SCRATCH_ELEMENTS, pack, product
 from .strips import strips
 
@@ -36,11 +37,10 @@ def transform(weight: Tensor) -> list[Tensor]:
 
 def convolve(image: Tensor, transformed: list[Tensor], bias: Tensor | None) -> Tensor:
     """`image` and the result are [batch, height, width, channels]; padding and stride are 1."""
-    evaluate, _, interpolate = _matrices()
     batch, height, width, channels = image.shape
     outputs = len(transformed[0])
     tile_rows, tile_columns = math.ceil(height / _TILE), math.ceil(width / _TILE)
-    result = image.new_empty((batch, tile_rows, _TILE, tile_columns, _TILE, outputs))
+    result = memory.empty((batch, tile_rows, _TILE, tile_columns, _TILE, outputs), image)
     offset = image.new_zeros(outputs) if bias is None else bias
     tiles = max(_MIN_TILES, SCRATCH_ELEMENTS // (_PATCH**2 * max(channels, outputs)))
     for images, rows in strips(batch, tile_rows, tile_columns, tiles):
@@ -48,11 +48,22 @@ def convolve(image: Tensor, transformed: list[Tensor], bias: Tensor | None) -> T
         margins = (0, 0, 1, tile_columns * _TILE + 1 - width, max(0, -top), max(0, bottom - height))
         strip = functional.pad(image[images, max(0, top) : bottom], margins)
         patches = strip.unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE).permute(4, 5, 0, 1, 2, 3)
-        values = product(evaluate, patches.contiguous().view(_PATCH**2, -1).t()).view(_PATCH**2, -1, channels)
-        products = torch.stack([product(point, matrix) for point, matrix in zip(values, transformed, strict=True)])
-        pixels = product(interpolate, products.view(_PATCH**2, -1).t()).view(_TILE, _TILE, *patches.shape[2:5], outputs)
-        torch.add(pixels.permute(2, 3, 0, 4, 1, 5), offset, out=result[images, rows])
+        _convolve_patches(patches, transformed, offset, result[images, rows])
     return result.view(batch, tile_rows * _TILE, tile_columns * _TILE, outputs)[:, :height, :width].contiguous()
+
+
+def _convolve_patches(patches: Tensor, transformed: list[Tensor], offset: Tensor, target: Tensor) -> None:
+    """Holds one fresh block at a time: with more, glibc gives them back and faults them in again."""
+    evaluate, _, interpolate = _matrices()
+    *tiles, channels = patches.shape[2:]
+    gathered = memory.scratch(patches.shape).copy_(patches)
+    values = product(evaluate, gathered.view(_PATCH**2, -1).t()).view(_PATCH**2, -1, channels)
+    products = memory.scratch((_PATCH**2, math.prod(tiles), len(offset)))
+    for point, matrix in enumerate(transformed):
+        products[point] = product(values[point], matrix)
+    del values
+    pixels = product(interpolate, products.view(_PATCH**2, -1).t()).view(_TILE, _TILE, *tiles, len(offset))
+    torch.add(pixels.permute(2, 3, 0, 4, 1, 5), offset, out=target)
 
 
 @functools.cache

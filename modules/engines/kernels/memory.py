@@ -1,0 +1,46 @@
+"""CPU memory with few page faults: huge pages for large tensors, and reused scratch.
+
+glibc maps each block over 32 MB afresh, and touching it 4 kB at a time costs more than most kernels do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_MIN_BYTES = 30 << 20
+_HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
+_scratch = threading.local()
+
+
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    size = math.prod(shape) * like.element_size()
+    if size >= _MIN_BYTES and _HAS_HUGE_PAGES and like.is_cpu:
+        with contextlib.suppress(OSError):  # A kernel without them, or no memory: torch then says so.
+            block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            block.madvise(mmap.MADV_HUGEPAGE)
+            return torch.frombuffer(block, dtype=like.dtype).view(*shape)
+    return like.new_empty(shape)
+
+
+def scratch(shape: Sequence[int]) -> Tensor:
+    """Float32 memory that this thread's next call gives out again."""
+    count = math.prod(shape)
+    if len(getattr(_scratch, "block", ())) < count:
+        with torch.inference_mode(False):  # So that it can be written in either mode.
+            _scratch.block = torch.empty(count, dtype=torch.float32, device="cpu")
+    return _scratch.block[:count].view(*shape)
+
+
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """`tensor`, with its axes lying in memory in `order`."""
+    permuted = tensor.permute(*order) if order else tensor
+    if permuted.is_contiguous():
+        return tensor
+    return empty(permuted.shape, tensor).copy_(permuted).permute([order.index(axis) for axis in range(len(order))])
