@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from comfyui_slipstream.modules.engines.kernels import attention, derived, winograd
+from comfyui_slipstream.modules.engines.kernels import attention, derived, memory, winograd
 from comfyui_slipstream.modules.engines.kernels.norm import group_norm
 from tools.server import relative_error
 
@@ -128,3 +128,12 @@ def test_a_derived_weight_follows_any_change(change):
     assert derived.derived(matrix, torch.clone) is first
     change(matrix)
     assert derived.derived(matrix, torch.clone).equal(matrix)
+
+
+@given(st.lists(st.integers(0, 9), max_size=5).flatmap(lambda s: st.tuples(st.just(s), st.permutations(range(len(s))))))
+@example(([1, 130, 257, 250], [0, 2, 3, 1]))
+def test_changing_the_memory_order_keeps_the_values(case):
+    shape, order = case
+    x = torch.randn(shape)
+    result = memory.in_order(x, order)
+    assert result.equal(x) and result.permute(order).is_contiguous()

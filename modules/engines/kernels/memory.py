@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _MIN_BYTES = 30 << 20
+_BLOCK_ELEMENTS = 1 << 17
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 _scratch = threading.local()
 
@@ -43,4 +44,11 @@ def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     permuted = tensor.permute(*order) if order else tensor
     if permuted.is_contiguous():
         return tensor
-    return empty(permuted.shape, tensor).copy_(permuted).permute([order.index(axis) for axis in range(len(order))])
+    result = empty(permuted.shape, tensor).permute([order.index(axis) for axis in range(len(order))])
+    if not tensor.is_cpu or tensor.ndim != 4:
+        return result.copy_(tensor)
+    # A few rows of an image at a time, or each cache line is fetched once for every channel in it.
+    rows = max(1, _BLOCK_ELEMENTS * tensor.shape[2] // tensor.numel())
+    for target, source in zip(result.split(rows, 2), tensor.split(rows, 2), strict=True):
+        target.copy_(source)
+    return result
