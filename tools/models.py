@@ -27,15 +27,13 @@ FOLDER = paths.WORK / f"models-{hashlib.sha256(_RECIPE).hexdigest()[:8]}"
 
 def checkpoint(network: str, seed: int = 0, variant: str = "bare") -> str:
     """Variants: "bare" is the diffusion model alone; "whole" adds SD1.5's text encoder and VAE;
-    "fp8" and "scaled-fp8" are 8-bit; "hot" has activations near the limit of float16."""
+    "fp8" and "scaled-fp8" are 8-bit."""
 
     def make() -> State:
         state = random_state(networks.diffusion_model(network), seed, _PREFIX)
         if variant == "whole":
             state |= random_state(networks.vae(), seed, "first_stage_model.")
             state |= random_state(networks.text_encoder(), seed, "cond_stage_model.transformer.")
-        if variant == "hot":
-            state[_PREFIX + "input_blocks.0.0.weight"] *= 4000
         if variant == "scaled-fp8":
             for name in [name for name, tensor in state.items() if tensor.ndim == 2]:
                 scale = state[name].abs().max() / 400

@@ -12,7 +12,7 @@ from ..graph.passes.aliasing import Aliases
 from ..graph.passes.nodes import arguments, replace
 from ..graph.program import Program
 from .interface import Engine, Files, Runner
-from .kernels import derived
+from .kernels import derived, upsample
 from .kernels.norm import group_norm
 
 aten = torch.ops.aten
@@ -29,6 +29,8 @@ class Aten(Engine):
         if program.device.type == "cpu":
             for node in graph.find_nodes(op="call_function", target=aten.group_norm.default):
                 replace(node, group_norm, *list(arguments(node).values())[:5])
+            for node in graph.find_nodes(op="call_function", target=aten.upsample_nearest2d.vec):
+                replace(node, upsample.nearest, *arguments(node).values())
         forward = fx.GraphModule(torch.nn.Module(), graph).forward
         return lambda tensors: forward(*tensors)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tools import models
 from tools.prompts import node, with_lora
-from tools.scenes import Speed, controlled, load, sample
+from tools.scenes import Speed, controlled, load, sample, texts
 
 
 def small():
@@ -115,12 +115,12 @@ def test_t2i_adapter(aten_judge):
     def adapted(strength):
         def workflow(speed):
             adapter = speed.control(node("ControlNetLoader", control_net_name=models.t2i_adapter()))
-            return sample(load("sd15-wide"), controlled(adapter, strength=strength))
+            return sample(load("sdxl-small"), controlled(adapter, texts("sdxl"), strength=strength), "sdxl")
 
         return workflow
 
-    aten_judge.matches(adapted(1.0), unlike=adapted(0.0))
-    aten_judge.matches(adapted(0.3), unlike=adapted(1.0), compiles=0)
+    aten_judge.matches(adapted(1.0), unlike=adapted(0.0), split=True)  # Its pooling blocks set an attribute.
+    aten_judge.matches(adapted(0.3), unlike=adapted(1.0), compiles=0, split=True)
 
 
 @pytest.mark.parametrize("enabled", [True, False])

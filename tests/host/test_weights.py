@@ -38,12 +38,13 @@ def test_lora_and_unload(judge, loader):
     judge.matches(workflow(0.5), unlike=workflow(1.0), compiles=0, split=split)
 
 
-@pytest.mark.parametrize(("dtype", "variant"), [("bfloat16", "bare"), ("float16", "hot")])
-def test_half_precision_is_as_close_to_float32_as_stock_is(aten_judge, dtype, variant):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_as_close_to_float32_as_stock_is(aten_judge, dtype):
     def workflow(stored):
-        return lambda speed: sample(speed(node("LoadAs", name=small(variant), stored=stored)), size=(64, 64))
+        return lambda speed: sample(speed(node("LoadAs", name=small(), stored=stored, computed=stored)), size=(64, 64))
 
     exact, stock = aten_judge.stock(workflow("float32")), aten_judge.stock(workflow(dtype))
+    assert stock.isfinite().all()
     aten_judge.server.gained()
     ours = aten_judge.run(workflow(dtype))
     assert aten_judge.server.gained().calls["aten"] > 0

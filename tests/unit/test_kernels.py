@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from comfyui_slipstream.modules.engines.kernels import attention, derived, memory, winograd
+from comfyui_slipstream.modules.engines.kernels import attention, derived, memory, upsample, winograd
 from comfyui_slipstream.modules.engines.kernels.norm import group_norm
 from tools.server import relative_error
 
@@ -40,6 +40,7 @@ def assert_close(result, expected, tolerance=1e-5):
     st.lists(st.integers(0, 24), max_size=3), st.integers(1, 70), st.integers(1, 70),
     st.sampled_from(list(ACTIVATIONS)), st.booleans(), st.booleans(), st.booleans(),
 )  # fmt: skip
+@example([3, 45001], 8, 70, "none", True, True, False)
 def test_linear(batch, width, outputs, activation, has_bias, has_residual, strided):
     x, matrix = tensor([*batch, width], strided), weight(outputs, width)
     bias = torch.randn(2 * outputs)[:: 1 + strided][:outputs] if has_bias else None
@@ -137,3 +138,11 @@ def test_changing_the_memory_order_keeps_the_values(case):
     x = torch.randn(shape)
     result = memory.in_order(x, order)
     assert result.equal(x) and result.permute(order).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("size", "factors"), [([6, 10], None), ([5, 10], None), (None, [2.0, 2.0]), (None, [2.1, 2.0])]
+)
+def test_nearest_upsampling(size, factors):
+    x = torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    assert upsample.nearest(x, size, factors).equal(functional.interpolate(x, size, factors))

@@ -76,7 +76,7 @@ def vae() -> None:
     """SD's VAE decoding 512x512. The time is that of the second image."""
     header("", "decode, s", "vs stock", "error")
     results: list[Result] = []
-    for contender in (STOCK, OURS):
+    for contender in (STOCK, OURS, engine("aten")):
         with contender.server() as server:
             loaded = contender.speed.vae(node("VAELoader", vae_name=models.vae()))
             for seed in (0, 1):

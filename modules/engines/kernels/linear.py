@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
+from . import memory
 from .derived import derived
 from .onednn import SCRATCH_ELEMENTS, pack, product, product_with
 
@@ -18,9 +19,11 @@ _MIN_BLOCK_ROWS = 1024
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None) -> Tensor:
     rows = _as_rows(x)
-    result = _layer(
-        rows, _prepared(weight, len(rows))[0], bias, activation, None if residual is None else _as_rows(residual)
-    )
+    (prepared,) = _prepared(weight, len(rows))
+    # A result too large for the heap is made in blocks, unless its weight would be rearranged for each.
+    in_blocks = prepared.is_mkldnn and len(rows) * len(weight) > 4 * SCRATCH_ELEMENTS
+    width = len(weight) if in_blocks else 0
+    result = _by_blocks(lambda block, added: _layer(block, prepared, bias, activation, added), rows, residual, width)
     return result.view(*x.shape[:-1], len(weight))
 
 
@@ -39,16 +42,32 @@ def feed_forward(
     weights = _prepared(weight_in, len(rows), parts)
     biases = [None] * parts if bias_in is None else bias_in.chunk(parts)
     (last_weight,) = _prepared(weight_out, len(rows))
-    block_count = max(1, len(rows) // max(_MIN_BLOCK_ROWS, SCRATCH_ELEMENTS // max(1, weight_out.shape[1])))
-    residuals = [None] * block_count if residual is None else _as_rows(residual).tensor_split(block_count)
-    results = []
-    for block, block_residual in zip(rows.tensor_split(block_count), residuals, strict=True):
+
+    def both_layers(block: Tensor, added: Tensor | None) -> Tensor:
         hidden = _layer(block, weights[-1], biases[-1], activation, None)
         if gated:
             hidden.mul_(_layer(block, weights[0], biases[0], "none", None))
-        results.append(_layer(hidden, last_weight, bias_out, "none", block_residual))
-    result = results[0] if block_count == 1 else torch.cat(results)
-    return result.view(*x.shape[:-1], len(weight_out))
+        return _layer(hidden, last_weight, bias_out, "none", added)
+
+    return _by_blocks(both_layers, rows, residual, weight_out.shape[1]).view(*x.shape[:-1], len(weight_out))
+
+
+def _by_blocks(
+    compute: Callable[[Tensor, Tensor | None], Tensor], rows: Tensor, residual: Tensor | None, scratch_width: int
+) -> Tensor:
+    """Each block of rows is small enough for `scratch_width` values a row to stay in cache."""
+    added = None if residual is None else _as_rows(residual)
+    count = scratch_width and len(rows) // max(_MIN_BLOCK_ROWS, SCRATCH_ELEMENTS // scratch_width)
+    if count <= 1:
+        return compute(rows, added)
+    result, step = None, math.ceil(len(rows) / count)
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        block = compute(rows[part], None if added is None else added[part])
+        result = memory.empty((len(rows), block.shape[1]), rows) if result is None else result
+        result[part] = block
+    assert result is not None
+    return result
 
 
 def _layer(rows: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None) -> Tensor:
