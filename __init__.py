@@ -6,7 +6,9 @@ from typing import Any
 
 from .modules.runtime.module import compile_module
 
-__all__ = ["comfy_entrypoint", "compile_module"]
+__version__ = "0.2.0"
+WEB_DIRECTORY = "web"
+__all__ = ["WEB_DIRECTORY", "comfy_entrypoint", "compile_module"]
 
 
 def comfy_entrypoint() -> Any:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from ..modules.host import server
+from ..modules.host import routes
+from .compare import SlipstreamCompare
 from .loaders import SlipstreamCheckpointLoader, SlipstreamControlNetLoader
 from .speedups import SlipstreamControlNet, SlipstreamModel, SlipstreamVAE
 
 
 class SlipstreamExtension(ComfyExtension):
     async def on_load(self) -> None:
-        server.connect()
+        routes.connect()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
@@ -20,4 +21,5 @@ class SlipstreamExtension(ComfyExtension):
             SlipstreamVAE,
             SlipstreamCheckpointLoader,
             SlipstreamControlNetLoader,
+            SlipstreamCompare,
         ]

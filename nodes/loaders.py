@@ -8,9 +8,6 @@ import folder_paths
 import nodes
 from comfy_api.latest import io
 
-from ..modules.host.controlnet import speed_up_control_net
-from ..modules.host.model import speed_up_model
-from ..modules.host.vae import speed_up_vae
 from .base import SlipstreamNode
 
 
@@ -20,13 +17,18 @@ class SlipstreamCheckpointLoader(SlipstreamNode):
         name = io.Combo.Input("ckpt_name", options=folder_paths.get_filename_list("checkpoints"))
         outputs = [io.Model.Output(), io.Clip.Output(), io.Vae.Output()]
         return cls.schema_with_toggles(
-            "Checkpoint Loader", "Loads a checkpoint, and speeds up its model and VAE.", [name], outputs
+            "Checkpoint Loader",
+            "Loads a checkpoint, and speeds up its model and VAE.",
+            [name],
+            outputs,
+            skips_steps=True,
         )
 
     @classmethod
     def execute(cls, ckpt_name: str, **toggles: Any) -> io.NodeOutput:
         model, clip, vae = nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
-        return io.NodeOutput(cls.apply(speed_up_model, model, **toggles), clip, cls.apply(speed_up_vae, vae, **toggles))
+        exact = {name: value for name, value in toggles.items() if name in ("enabled", "engine", "first_run")}
+        return io.NodeOutput(cls.apply("model", model, **toggles), clip, cls.apply("vae", vae, **exact))
 
 
 class SlipstreamControlNetLoader(SlipstreamNode):
@@ -40,4 +42,4 @@ class SlipstreamControlNetLoader(SlipstreamNode):
     @classmethod
     def execute(cls, control_net_name: str, **toggles: Any) -> io.NodeOutput:
         (control_net,) = nodes.ControlNetLoader().load_controlnet(control_net_name)
-        return io.NodeOutput(cls.apply(speed_up_control_net, control_net, **toggles))
+        return io.NodeOutput(cls.apply("controlnet", control_net, **toggles))

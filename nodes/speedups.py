@@ -6,9 +6,6 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..modules.host.controlnet import speed_up_control_net
-from ..modules.host.model import speed_up_model
-from ..modules.host.vae import speed_up_vae
 from .base import SlipstreamNode
 
 
@@ -16,11 +13,13 @@ class SlipstreamModel(SlipstreamNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         description = "Samples faster, with the same picture. LoRAs and patches may go before or after it."
-        return cls.schema_with_toggles("Model", description, [io.Model.Input("model")], [io.Model.Output()])
+        return cls.schema_with_toggles(
+            "Model", description, [io.Model.Input("model")], [io.Model.Output()], skips_steps=True
+        )
 
     @classmethod
     def execute(cls, model: Any, **toggles: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.apply(speed_up_model, model, **toggles))
+        return io.NodeOutput(cls.apply("model", model, **toggles))
 
 
 class SlipstreamControlNet(SlipstreamNode):
@@ -33,7 +32,7 @@ class SlipstreamControlNet(SlipstreamNode):
 
     @classmethod
     def execute(cls, control_net: Any, **toggles: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.apply(speed_up_control_net, control_net, **toggles))
+        return io.NodeOutput(cls.apply("controlnet", control_net, **toggles))
 
 
 class SlipstreamVAE(SlipstreamNode):
@@ -44,4 +43,4 @@ class SlipstreamVAE(SlipstreamNode):
 
     @classmethod
     def execute(cls, vae: Any, **toggles: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.apply(speed_up_vae, vae, **toggles))
+        return io.NodeOutput(cls.apply("vae", vae, **toggles))

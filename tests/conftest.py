@@ -4,6 +4,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 # By path: the pack's root must stay off sys.path, where its `nodes` would hide ComfyUI's.
@@ -15,7 +16,10 @@ from tools.imports import import_pack  # noqa: E402
 import_pack()
 
 from comfyui_slipstream.modules.engines import ENGINES  # noqa: E402
+from comfyui_slipstream.modules.engines.kernels import hardware  # noqa: E402
 from comfyui_slipstream.modules.runtime import status  # noqa: E402
+from tools import models  # noqa: E402
+from tools.server import Server  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -53,6 +57,19 @@ def strict_mode_and_an_empty_cache(tmp_path_factory):
         patch.setenv("SLIPSTREAM_STRICT", "1")
         patch.setenv("SLIPSTREAM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server([models.FOLDER]) as running:
+        yield running
+
+
+@pytest.fixture(params=["fast", "8bit"])
+def precision(request):
+    if reason := hardware.lacks(request.param, torch.device("cpu")):
+        pytest.skip(reason)
+    return request.param
 
 
 @pytest.fixture

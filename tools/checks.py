@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import os
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from pathlib import Path
 
 from . import paths
 from .server import copy_pack
+
+# pytest's keywords, the longest group first.
+_GROUPS = ("inductor", "oneflow", "test_serving or test_faults", "test_turbo or test_samples", "browser", "test_")
 
 
 def main() -> int:
@@ -35,12 +39,19 @@ def main() -> int:
 
 
 def _run_tests(pytest: Path) -> bool:
-    """In two halves at once, because Inductor's tests mostly wait for a compiler that uses one core."""
-    command: list[Path | str] = [pytest, "--durations=5", "tests", "-k"]
+    """Two groups at a time, because most tests wait for a compiler or a server that uses one core."""
     environment = {**os.environ, "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen([*command, "inductor"], cwd=paths.PACK, env=environment, stdout=log) as inductor:
-            others = subprocess.call([*command, "not inductor"], cwd=paths.PACK, env=environment)
-        log.seek(0)
-        print(log.read())
-    return not (others or inductor.returncode)
+
+    def passes(selection: str) -> bool:
+        command: list[Path | str] = [pytest, "-q", "--durations=5", "tests", "-k", selection]
+        run = subprocess.run(command, cwd=paths.PACK, env=environment, stdout=subprocess.PIPE, text=True)
+        print(f"Tests that match: {selection}\n{run.stdout}", flush=True)
+        return run.returncode == 0
+
+    # Each test goes to the first group that it matches.
+    groups = [
+        " and ".join([f"({words})", *(f"not ({earlier})" for earlier in _GROUPS[:index])])
+        for index, words in enumerate(_GROUPS)
+    ]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return all(list(pool.map(passes, groups)))

@@ -1,9 +1,8 @@
-"""`run.py demo`: the sample workflow on stock and on each engine, then a LoRA swap and a ControlNet swap."""
+"""`run.py demo`: the turbo toggles beside stock, then each engine, with LoRA and ControlNet swaps."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ import safetensors
 import torch
 
 from . import models, paths
-from .prompts import Prompt
+from .prompts import Prompt, node, prompt_for
+from .scenes import draw, trained
 from .server import PromptError, Result, Server, device_flags, relative_error
+from .small import api_twin
 
 _TOLERANCE = 1e-4
 
@@ -33,10 +34,12 @@ def main() -> int:
     parser.add_argument("--size", type=int, help="pixels a side: 128 for the small model, 512 for a real one")
     parser.add_argument("--steps", type=int, help="4 for the small model, 20 for a real one")
     parser.add_argument("--output", type=Path, default=paths.PACK / "demo-output", help="where the images go")
+    parser.add_argument("--precision", default="fast", choices=["exact", "fast", "8bit"], help="for the comparison")
+    parser.add_argument("--step-cache", default="medium", choices=["off", "light", "medium", "strong"], help="likewise")
     options = parser.parse_args()
     options.size = options.size or (512 if options.checkpoint else 128)
     options.steps = options.steps or (20 if options.checkpoint else 4)
-    print("Making the models. Their weights are random, so they draw noise, but every mistake would show.", flush=True)
+    print("Making the models for the swaps. Their weights are random, so every mistake would show.", flush=True)
     checkpoint = options.checkpoint or models.FOLDER / "checkpoints" / models.checkpoint("sd15-small", variant="whole")
     try:
         edits = _edits(checkpoint.absolute())
@@ -51,6 +54,7 @@ def main() -> int:
         )
         with server:
             try:
+                _show_turbo_toggles(server, options)
                 errors = _Demo(server, checkpoint.name, options).compare(edits)
             except PromptError as error:
                 raise SystemExit(f"\nComfyUI could not run the workflow: {error}") from None
@@ -60,6 +64,31 @@ def main() -> int:
     print(f"The images are in {options.output}. The largest error against stock is {max(errors):.1e}.")
     # In half precision, as on a GPU, stock itself is further than that from the true result.
     return int(bool(status["fallbacks"]) or (max(errors) > _TOLERANCE and not torch.cuda.is_available()))
+
+
+def _show_turbo_toggles(server: Server, options: argparse.Namespace) -> None:
+    """Through the Compare node, on the user's checkpoint or else on the two small trained models."""
+    toggles = {"engine": "aten", "precision": options.precision, "step_cache": options.step_cache}
+    if options.checkpoint:
+        prompt = api_twin("compare")
+        inputs = {entry["class_type"]: entry["inputs"] for entry in prompt.values()}
+        inputs["CheckpointLoaderSimple"]["ckpt_name"] = options.checkpoint.name
+        inputs["EmptyLatentImage"].update(width=options.size, height=options.size)
+        inputs["SlipstreamCompare"].update(toggles, steps=options.steps)
+        prompts = {options.checkpoint.stem: prompt}
+    else:
+        pixels = node("VAELoader", vae_name="pixel_space")
+        prompts = {
+            kind: prompt_for(node("SlipstreamCompare", **draw(trained(kind), batch=4).inputs, vae=pixels, **toggles))
+            for kind in ("unet", "transformer")
+        }
+    for name, prompt in prompts.items():
+        print(f"\n{name}, with precision={options.precision} and step_cache={options.step_cache}", flush=True)
+        result = server.run(prompt)
+        print(result.node_texts[-1])
+        for index, path in enumerate(result.files):
+            shutil.copy(path, options.output / f"{name}-{index}-stock-ours-difference.png")
+    server.gained()
 
 
 def _edits(checkpoint: Path) -> list[Edit]:
@@ -112,7 +141,7 @@ class _Demo:
         return result, error
 
     def _prompt(self, engine: str, edit: Edit) -> Prompt:
-        prompt: Prompt = json.loads((paths.PACK / "workflows/api/sd15.json").read_bytes())
+        prompt: Prompt = api_twin("sd15")
         inputs = {entry["class_type"]: entry["inputs"] for entry in prompt.values()}
         sampler = inputs["KSampler"]
 

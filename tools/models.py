@@ -26,13 +26,14 @@ FOLDER = paths.WORK / f"models-{hashlib.sha256(_RECIPE).hexdigest()[:8]}"
 
 
 def checkpoint(network: str, seed: int = 0, variant: str = "bare") -> str:
-    """Variants: "bare" is the diffusion model alone; "whole" adds SD1.5's text encoder and VAE;
-    "fp8" and "scaled-fp8" are 8-bit."""
+    """Variants: "bare" is the diffusion model alone; "with-vae" adds SD's VAE, and "whole" SD1.5's text
+    encoder too; "fp8" and "scaled-fp8" are 8-bit."""
 
     def make() -> State:
         state = random_state(networks.diffusion_model(network), seed, _PREFIX)
-        if variant == "whole":
+        if variant in ("whole", "with-vae"):
             state |= random_state(networks.vae(), seed, "first_stage_model.")
+        if variant == "whole":
             state |= random_state(networks.text_encoder(), seed, "cond_stage_model.transformer.")
         if variant == "scaled-fp8":
             for name in [name for name, tensor in state.items() if tensor.ndim == 2]:
@@ -45,8 +46,12 @@ def checkpoint(network: str, seed: int = 0, variant: str = "bare") -> str:
     return _file("checkpoints", f"{network}-{variant}-{seed}", make)
 
 
-def vae(seed: int = 0) -> str:
-    return _file("vae", f"vae-{seed}", lambda: random_state(networks.vae(), seed))
+def diffusion_model(network: str) -> str:
+    return _file("diffusion_models", network, lambda: random_state(networks.diffusion_model(network), 0))
+
+
+def vae(family: str = "sd15") -> str:
+    return _file("vae", f"vae-{family}", lambda: random_state(networks.vae(family), 0))
 
 
 def lora(checkpoint_name: str | Path, kind: str = "lora", rank: int = 4, seed: int = 0) -> str:

@@ -13,6 +13,12 @@ _SDXL = {
     **{"context_dim": 2048, "num_head_channels": 64, "use_linear_in_transformer": True},
     **{"num_classes": "sequential", "adm_in_channels": 2816},
 }
+_SVD = {
+    **{"context_dim": 1024, "num_head_channels": 64, "use_linear_in_transformer": True, "in_channels": 8},
+    **{"num_classes": "sequential", "adm_in_channels": 768, "merge_strategy": "learned_with_images"},
+    **{"use_temporal_resblock": True, "use_temporal_attention": True, "video_kernel_size": [3, 1, 1]},
+    **{"extra_ff_mix_layer": True, "use_spatial_context": True},
+}
 _FLUX = {
     **{"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "mlp_ratio": 4.0, "axes_dim": [16, 56, 56]},
     **{"theta": 10000, "patch_size": 2, "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []},
@@ -48,6 +54,7 @@ NETWORKS = {
     "sd15": _unet(_SD15, [1, 2, 4, 4], [1, 1, 1, 0], blocks=2, middle=1),
     "sdxl-small": _unet(_SDXL, [1, 1, 1], [0, 1, 2], blocks=2, middle=2),
     "sdxl": _unet(_SDXL, [1, 2, 4], [0, 2, 10], blocks=2, middle=10),
+    "svd-small": _unet(_SVD, [1, 1, 1, 1], [1, 1, 1, 0], blocks=2, middle=1),
     "flux-small": _flux(128, 2, 2),
     "flux-blocks": _flux(3072, 1, 2),
     "flux": _flux(3072, 19, 38),
@@ -70,10 +77,20 @@ def diffusion_model(name: str) -> torch.nn.Module:
     return build(class_path, **configuration, operations=operations, dtype=torch.float32)
 
 
-def vae() -> torch.nn.Module:
-    sizes = {"z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "ch_mult": [1, 2, 4, 4]}
+def vae(family: str = "sd15") -> torch.nn.Module:
+    if family == "wan":
+        return build("comfy.ldm.wan.vae.WanVAE", dim=16, z_dim=16, temperal_downsample=[False, True, True])
+    channels = 16 if family == "flux" else 4
+    sizes = {
+        "z_channels": channels,
+        "resolution": 256,
+        "in_channels": 3,
+        "out_ch": 3,
+        "ch": 128,
+        "ch_mult": [1, 2, 4, 4],
+    }
     layers = {"double_z": True, "num_res_blocks": 2, "attn_resolutions": [], "dropout": 0.0}
-    return build("comfy.ldm.models.autoencoder.AutoencoderKL", ddconfig=sizes | layers, embed_dim=4)
+    return build("comfy.ldm.models.autoencoder.AutoencoderKL", ddconfig=sizes | layers, embed_dim=channels)
 
 
 def text_encoder() -> torch.nn.Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,19 @@ def prompt_for(*outputs: Link) -> Prompt:
 
     for output in outputs:
         add(output)
+    return prompt
+
+
+def fresh_prompt(*latents: Link) -> Prompt:
+    """Saves the latents in order. A nonce keeps ComfyUI from reusing an earlier result."""
+    prompt = prompt_for(*map(save_latent, latents))
+    for index, entry in enumerate(list(prompt.values())):
+        for name in entry["inputs"].keys() & {"latent_image", "samples", "pixels"}:
+            inputs = {"value": entry["inputs"][name], "nonce": uuid.uuid4().hex}
+            prompt[f"again-{index}"] = {"class_type": "Again", "inputs": inputs}
+            entry["inputs"][name] = [f"again-{index}", 0]
+        if entry["class_type"] == "SaveLatent":
+            entry["inputs"]["filename_prefix"] = f"{index:03}"
     return prompt
 
 

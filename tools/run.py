@@ -3,6 +3,7 @@
   python tools/run.py demo [--checkpoint FILE]
   python tools/run.py test [pytest's arguments]
   python tools/run.py bench [part ...]
+  python tools/run.py coverage | matrix | samples | soak | train
 
 Add --help after a command for its options.
 """
@@ -16,7 +17,16 @@ import sys
 import types
 from pathlib import Path
 
-_COMMANDS = {"demo": "demo", "test": "checks", "bench": "bench", "coverage": "coverage"}
+_COMMANDS = {
+    "demo": "demo",
+    "test": "checks",
+    "bench": "bench",
+    "coverage": "coverage",
+    "train": "train",
+    "matrix": "matrix",
+    "samples": "samples",
+    "soak": "soak",
+}
 _INSIDE = "SLIPSTREAM_TOOLS_READY"
 
 
@@ -30,7 +40,9 @@ def main() -> int:
     package = sys.modules["tools"] = types.ModuleType("tools")
     package.__path__ = [str(folder)]
     if not os.environ.get(_INSIDE):
-        python = importlib.import_module("tools.environment").prepare(with_test_tools=sys.argv[1] == "test")
+        python = importlib.import_module("tools.environment").prepare(
+            with_test_tools=sys.argv[1] in ("test", "samples", "bench")
+        )
         return subprocess.call([python, __file__, *sys.argv[1:]], env={**os.environ, _INSIDE: "1"})
     command = sys.argv.pop(1)
     return importlib.import_module(f"tools.{_COMMANDS[command]}").main() or 0

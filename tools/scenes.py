@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import random
 from typing import Any
 
-from . import models
+from . import models, pictures
 from .prompts import Link, node, sampler, with_control
 
 # By family: the text's width, its pooled width, and the latent's channels.
@@ -56,3 +57,16 @@ def sample(
     shape = [batch, _FAMILIES[family][2], *([frames] if family == "wan" else []), size[1] // 8, size[0] // 8]
     latent = node("SeededLatent", seed=0, shape=" ".join(map(str, shape)))
     return sampler(model, *(conditions or texts(family)), latent, **settings)
+
+
+def draw(model: Link, seed: int = 1, batch: int = 1, **settings: Any) -> Link:
+    """With one of the trained models, which `trained` loads. The seed also picks the captions."""
+    chance = random.Random(seed)
+    captions = "\n".join(pictures.caption(chance) for _ in range(batch))
+    conditions = node("TrainedText", text=captions), node("TrainedText", text="")
+    settings = {"steps": 30, "cfg": 3.0, "scheduler": "simple", **settings}
+    return sampler(model, *conditions, node("EmptyPixels", batch=batch), seed=seed, **settings)
+
+
+def trained(kind: str) -> Link:
+    return node("LoadTrained", kind=kind)

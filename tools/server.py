@@ -10,7 +10,6 @@ import os
 import shutil
 import socket
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
@@ -31,12 +30,11 @@ import yaml
 
 from . import paths
 from .counters import Gains
-from .prompts import Prompt
+from .prompts import Prompt, fresh_prompt, node
 
-_SHIPPED = ("__init__.py", "pyproject.toml", "modules", "nodes", "web", "workflows")
+_SHIPPED = ("__init__.py", "__main__.py", "pyproject.toml", "modules", "nodes", "web", "workflows")
 _MODEL_KINDS = ("checkpoints", "controlnet", "diffusion_models", "loras", "vae", "text_encoders", "clip_vision")
 _START_SECONDS = 180
-_TEXT_EVENT = 3
 
 
 class PromptError(Exception):
@@ -72,6 +70,12 @@ def relative_error(ours: torch.Tensor, stock: torch.Tensor) -> float:
     return float((ours.double() - stock.double()).norm() / stock.double().norm())
 
 
+def psnr(ours: torch.Tensor, stock: torch.Tensor, count: int = 1) -> torch.Tensor:
+    """In dB, for each of `count` pictures in -1..1."""
+    errors = (ours.clamp(-1, 1) - stock.clamp(-1, 1)).double().view(count, -1).square().mean(1)
+    return 10 * (4 / errors.clamp(min=1e-12)).log10()
+
+
 def device_flags() -> tuple[str, ...]:
     return () if torch.cuda.is_available() else ("--cpu",)
 
@@ -95,19 +99,27 @@ class Server:
         environment: Mapping[str, str] | None = None,
         pack_name: str = "ComfyUI-Slipstream",
         checkpoints: Path | None = None,
+        launcher: Sequence[str] = (),
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="slipstream-server-")
         self.folder = Path(self._scratch.name)
         self.log = self.folder / "server.log"
         self.environment = dict(environment or {})
         self._flags = flags
-        copy_pack(self.folder / "custom_nodes" / pack_name)
+        self._launcher = launcher
+        self.pack = self.folder / "custom_nodes" / pack_name
+        copy_pack(self.pack)
         shutil.copytree(paths.PACK / "tools/fixture_nodes", self.folder / "custom_nodes/fixture_nodes")
         places = {
             f"models{i}": {kind: str(root / kind) for kind in _MODEL_KINDS} for i, root in enumerate(model_folders)
         }
         places |= {"own": {"checkpoints": str(checkpoints)}} if checkpoints else {}
         (self.folder / "models.yaml").write_text(yaml.safe_dump(places))
+
+    @property
+    def flags(self) -> list[str]:
+        places = "--base-directory", str(self.folder), "--extra-model-paths-config", str(self.folder / "models.yaml")
+        return [*places, "--disable-api-nodes", "--database-url", "sqlite:///:memory:", *self._flags]
 
     def __enter__(self) -> Server:
         try:
@@ -126,11 +138,7 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        command = [
-            *(sys.executable, paths.host() / "main.py", "--port", str(port), "--disable-api-nodes"),
-            *("--base-directory", self.folder, "--extra-model-paths-config", self.folder / "models.yaml"),
-            *("--database-url", "sqlite:///:memory:", *self._flags),
-        ]
+        command = [*self._launcher, sys.executable, paths.host() / "main.py", "--port", str(port), *self.flags]
         with self.log.open("ab") as log:
             environment = {**os.environ, **self.environment}
             self.process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment, cwd=self.folder)
@@ -151,14 +159,20 @@ class Server:
         self.stop()
         self.start()
 
-    def request(self, path: str, body: Any = None) -> Any:
+    def request(self, path: str, body: Any = None, method: str | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
     def status(self) -> dict[str, Any]:
         return self.request("/slipstream/status")
+
+    def free(self) -> None:
+        """Unloads all models. ComfyUI does it after the request, so a trivial prompt waits for it."""
+        self.request("/free", {"unload_models": True, "free_memory": True})
+        for _ in range(2):
+            self.run(fresh_prompt(node("SeededLatent", seed=0, shape="1 1 1 1")))
 
     def wait_until_compiled(self, seconds: float = 1800) -> None:
         deadline = time.monotonic() + seconds
@@ -167,10 +181,10 @@ class Server:
                 raise TimeoutError("Slipstream is still compiling.")
             time.sleep(0.2)
 
-    def run(self, prompt: Prompt, on_event: Callable[[str, Any], None] = lambda kind, data: None) -> Result:
+    def run(self, prompt: Prompt, on_event: Callable[[str, Any], object] = lambda kind, data: None) -> Result:
         return asyncio.run(self._run(prompt, on_event))
 
-    async def _run(self, prompt: Prompt, on_event: Callable[[str, Any], None]) -> Result:
+    async def _run(self, prompt: Prompt, on_event: Callable[[str, Any], object]) -> Result:
         client = uuid.uuid4().hex
         result = Result()
         async with aiohttp.ClientSession() as http, http.ws_connect(f"{self.url}/ws?clientId={client}") as events:
@@ -215,8 +229,8 @@ class Server:
 
 
 def _parse(message: str | bytes) -> tuple[str, Any]:
-    if isinstance(message, str):
-        event = json.loads(message)
-        return event["type"], event["data"]
-    kind, id_length = struct.unpack(">II", message[:8])
-    return ("text", message[8 + id_length :].decode()) if kind == _TEXT_EVENT else ("binary", message)
+    if isinstance(message, bytes):
+        return "binary", message
+    event = json.loads(message)
+    is_ours = event["type"] == "slipstream.node"
+    return ("text", "\n".join(event["data"]["lines"])) if is_ours else (event["type"], event["data"])

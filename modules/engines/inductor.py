@@ -39,6 +39,7 @@ _OPTIONS = {
 class Inductor(Engine):
     name = "inductor"
     builds_files = True
+    repair = "Repair the C++ compiler or name another in CXX"
 
     def missing(self, device_type: str) -> str | None:
         compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")

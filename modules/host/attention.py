@@ -66,7 +66,7 @@ def _routed(chosen: Any, *args: Any, **kwargs: Any) -> Any:
     """In a block that a patch has split, attention is a region of its own. A GPU has nothing to gain by it."""
     given = dict(zip(("q", "k", "v", "heads", "mask"), args, strict=False)) | kwargs
     is_plain = len(args) <= 5 and all(name in _PLAIN_ARGUMENTS or value is None for name, value in given.items())
-    if current.run is None or not (is_plain and _is_exact(chosen) and given["q"].device.type == "cpu"):
+    if current.run is None or not (is_plain and _is_exact(chosen) and getattr(given.get("q"), "is_cpu", False)):
         return chosen(*args, **kwargs)
     layout = {name: given[name] for name in _LAYOUT_ARGUMENTS if name in given}
     return _attention_region(given["heads"], **layout)(given["q"], given["k"], given["v"])

@@ -19,7 +19,7 @@ _ATTACHMENT = "slipstream_attachment"
 _WRAPPED = ("copy", "copy_to", "pre_run", "get_control", "cleanup")
 
 
-def speed_up_control_net(control_net: ControlBase, settings: Settings, node_id: str | None = None) -> ControlBase:
+def speed_up(control_net: ControlBase, settings: Settings, node_id: str | None = None) -> ControlBase:
     require(control_net, ControlBase, "control_net", settings)
     return _attach(control_net.copy(), settings, node_id)
 
@@ -55,21 +55,24 @@ class _Attachment:
         _attach(other, *self.choice)
 
     def pre_run(self, *args: Any, **kwargs: Any) -> Any:
-        self._session = None  # The host skips `cleanup` after an error.
+        self._finish()  # The host skips `cleanup` after an error.
         return self._inner["pre_run"](*args, **kwargs)
 
     def get_control(self, *args: Any, **kwargs: Any) -> Any:
-        self._session = self._session or Session(*self.choice)
+        self._session = self._session or Session(*self.choice, "controlnet")
         # Looked up now: a Control-LoRA builds a new module for each run.
         network = getattr(self._control, "control_model", None) or getattr(self._control, "t2i_model", None)
         with self._session.serving(network) if isinstance(network, nn.Module) else contextlib.nullcontext():
             return self._inner["get_control"](*args, **kwargs)
 
     def cleanup(self) -> Any:
+        self._finish()
+        return self._inner["cleanup"]()
+
+    def _finish(self) -> None:
         session, self._session = self._session, None
         if session is not None:
             session.finish()
-        return self._inner["cleanup"]()
 
     def _reduce(self, protocol: int) -> Any:
         """Without it, `copy.copy` would give an object whose methods still act on this one."""

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ..runtime.settings import Settings
+from . import compare
 from .attention import with_routed_attention
 from .session import Session, release_on_unload, require
+from .step_cache.cache import StepCache
 
 KEY = "slipstream"
-_OPTIONS_POSITION = 5  # Of `transformer_options` in `apply_model`.
 _TORCH_COMPILE_KEY = "torch.compile"
 
 
-def speed_up_model(model: ModelPatcher, settings: Settings, node_id: str | None = None) -> ModelPatcher:
+def speed_up(model: ModelPatcher, settings: Settings, node_id: str | None = None) -> ModelPatcher:
     require(model, ModelPatcher, "model", settings)
     wrappers = _Wrappers(settings, node_id)
     clone = model.clone()
@@ -33,33 +35,66 @@ def watch_unloading(patcher: ModelPatcher) -> None:
     patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, release_on_unload)
 
 
+class _Sampling:
+    """One run. Nothing of it is left for the next."""
+
+    def __init__(self, settings: Settings, node_id: str | None) -> None:
+        self.session = Session(settings, node_id)
+        self.cache = None if settings.step_cache == "off" else StepCache(settings, self.session.note)
+        self.step_start: float | None = None
+
+    def end_step(self) -> None:
+        start, self.step_start = self.step_start, time.perf_counter()
+        self.session.summary.step_seconds.append(self.step_start - (start or self.step_start))
+        self.session.summary.skipped_steps = self.cache.skipped_steps if self.cache else 0
+
+
 class _Wrappers:
     def __init__(self, settings: Settings, node_id: str | None) -> None:
         self._settings = settings
         self._node_id = node_id
-        self._session: Session | None = None
+        self._sampling: _Sampling | None = None
 
-    def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        session = Session(self._settings, self._node_id)
+    def sample(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if compare.stands_aside():
+            return executor(*args, **kwargs)
+        sampling = _Sampling(self._settings, self._node_id)
         # These options are this run's own copy.
         wrappers = executor.class_obj.model_options["transformer_options"]["wrappers"]
         if wrappers.get(WrappersMP.APPLY_MODEL, {}).pop(_TORCH_COMPILE_KEY, None):
-            session.note("TorchCompileModel", "TorchCompileModel is skipped, since a model can be compiled only once")
-        outer, self._session = self._session, session
-        try:
-            return executor(*args, **kwargs)
-        finally:
-            self._session = outer
-            session.finish()
+            sampling.session.note("TorchCompileModel is skipped, since a model can be compiled only once")
 
-    def apply_model(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Some packs call the model outside a sampler.
-        session = self._session or Session(self._settings, self._node_id)
-        if len(args) > _OPTIONS_POSITION:
-            args = (
-                *args[:_OPTIONS_POSITION],
-                with_routed_attention(args[_OPTIONS_POSITION]),
-                *args[_OPTIONS_POSITION + 1 :],
-            )
-        with session.serving(executor.class_obj.diffusion_model):
-            return executor(*args, **kwargs)
+        def run(
+            noise: Any, latent_image: Any, sampler: Any, sigmas: Any, denoise_mask: Any = None, callback: Any = None,
+            *rest: Any, **more: Any,
+        ) -> Any:  # fmt: skip
+            def after_step(*step: Any, **named: Any) -> Any:
+                sampling.end_step()
+                return callback(*step, **named) if callback else None
+
+            return executor(noise, latent_image, sampler, sigmas, denoise_mask, after_step, *rest, **more)
+
+        outer, self._sampling = self._sampling, sampling
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._sampling, sampling.cache = outer, None
+            sampling.session.finish()
+
+    def apply_model(
+        self, executor: Any, /, x: Any, t: Any, c_concat: Any = None, c_crossattn: Any = None, control: Any = None,
+        transformer_options: Any = None, **more: Any,
+    ) -> Any:  # fmt: skip
+        options, network, sampling = transformer_options or {}, executor.class_obj.diffusion_model, self._sampling
+        if compare.stands_aside():
+            return executor(x, t, c_concat, c_crossattn, control, options, **more)
+
+        def apply(control: Any) -> Any:
+            return executor(x, t, c_concat, c_crossattn, control, with_routed_attention(options), **more)
+
+        if sampling is None:  # Some packs call the model outside a sampler.
+            with Session(self._settings, None).serving(network):
+                return apply(control)
+        sampling.step_start = sampling.step_start or time.perf_counter()
+        with sampling.session.serving(network):
+            return sampling.cache.call(network, apply, x, t, control, options) if sampling.cache else apply(control)

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.utils
-import folder_paths
 import torch
 from torch import nn
 
 from ..engines import ENGINES
+from ..engines.kernels import memory
 from ..graph.blueprint import Structure
+from ..runtime import status
 from ..runtime.run import Host, Run
 from ..runtime.settings import Settings
 from ..runtime.tree import Tree
-from . import attention, layers
-from .server import show_on_node
+from . import activity, attention, compare, folders, layers
+from .summary import Summary
 
-_MAX_SHOWN_REASONS = 3
 # A tree holds a model's blocks but not the model, so it ends when the model does.
 _trees: weakref.WeakKeyDictionary[nn.Module, Tree] = weakref.WeakKeyDictionary()
 
@@ -31,8 +33,8 @@ class Comfy(Host):
     options_name = "transformer_options"
     blind_modules = attention.BLIND_MODULES
 
-    def __init__(self, node_id: str | None) -> None:
-        self._node_id = node_id
+    def __init__(self, show: Callable[[], None]) -> None:
+        self._show = show
 
     def options(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
         return attention.options_for_capture(module, options)
@@ -47,40 +49,60 @@ class Comfy(Host):
         return layers.real_weights(structure, inputs)
 
     def cache_folder(self) -> Path:
-        # Entries are executable, and HTTP cannot reach a system user's folder.
-        return Path(folder_paths.get_system_user_directory("slipstream"))
+        return folders.cache_folder()
 
     def poll(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
 
+    def recording(self) -> str | None:
+        # Versions after 0.30 replay some models' allocations, and can crash on any that are not their own.
+        graphs = getattr(sys.modules.get("comfy.model_prefetch"), "MALLOC_GRAPHS", {})
+        if getattr(graphs.get(threading.get_ident()), "_comfy_active", False):
+            return "ComfyUI's own compiler is recording this model; --disable-comfy-compiler turns that off"
+        return super().recording()
+
     def show_waiting(self, done: int) -> None:
         # The total shows only as blocks are reached, so the bar slows down as it fills.
         comfy.utils.ProgressBar(done + 10).update_absolute(done + 1)
-        show_on_node(self._node_id, f"Compiling, step {done + 1}. This happens once.")
+        self._show()
 
 
 class Session:
     """One sampling run, or one pass of a VAE."""
 
-    def __init__(self, settings: Settings, node_id: str | None) -> None:
-        self._node_id = node_id
-        self._run = Run(settings, Comfy(node_id))
+    def __init__(self, settings: Settings, node_id: str | None, part: str = "model") -> None:
+        self._node_id = None if compare.stands_aside() else node_id
+        self._part = part
+        self._run = Run(settings, Comfy(self._show))
         self._checked_trees: set[int] = set()
+        self._heap: torch.Tensor | None = None
+        self.summary = Summary(settings, self._run.tally)
+        self._show()
 
     def serving(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        if compare.stands_aside():
+            return contextlib.nullcontext()
+        if sys.platform == "linux" and comfy.model_management.cpu_mode():
+            self._heap = memory.hold_heap()  # At each call, since derived weights fill what the last one held.
         tree = _trees.get(model)
         if tree is None or (id(tree) not in self._checked_trees and not tree.watch.holds()):
             tree = _trees[model] = Tree(model, includes_root=False)
         self._checked_trees.add(id(tree))
         return tree.serving(self._run)
 
-    def note(self, region: str, reason: str) -> None:
-        self._run.report(region, reason, is_failure=False)
+    def note(self, text: str) -> None:
+        self.summary.notes[text] = None
+        status.record("splits", self._part, text)
 
     def finish(self) -> None:
-        calls = ", ".join(f"{count} on {engine}" for engine, count in self._run.calls.most_common())
-        reasons = [f"As stock: {reason}." for reason in list(self._run.reasons)[:_MAX_SHOWN_REASONS]]
-        show_on_node(self._node_id, "\n".join([f"Block calls: {calls or 'none'}.", *reasons]))
+        self.summary.is_running, self._heap = False, None
+        self._show()
+        if self.summary.step_seconds:
+            steps = {"step_seconds": self.summary.step_seconds, "skipped_steps": self.summary.skipped_steps}
+            activity.add_run({"node": self._node_id, **steps, "toggles": vars(self.summary.settings)})
+
+    def _show(self) -> None:
+        activity.show(self._node_id, self._part, self.summary)
 
 
 def release_on_unload(patcher: Any, weights_were_unloaded: bool) -> None:

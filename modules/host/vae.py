@@ -16,7 +16,7 @@ from .session import Session, require
 _SERVED = ("decode", "decode_tiled", "encode", "encode_tiled")
 
 
-def speed_up_vae(vae: VAE, settings: Settings, node_id: str | None = None) -> VAE:
+def speed_up(vae: VAE, settings: Settings, node_id: str | None = None) -> VAE:
     require(vae, VAE, "vae", settings)
     if vae.first_stage_model is None:  # A checkpoint without a VAE. The host explains that on use.
         return vae
@@ -36,7 +36,8 @@ def _sped_up(base: type) -> type:
 
 def _served(base: type, name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        session = Session(*self.slipstream_choice)
+        settings, node_id = self.slipstream_choice
+        session = Session(settings, node_id, "vae")
         try:
             with session.serving(self.first_stage_model):
                 return getattr(base, name)(self, *args, **kwargs)

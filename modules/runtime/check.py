@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from ..graph.values import encode
 # Relative L2 error, by the coarsest dtype in the call. On a GPU, torch runs float32 convolutions in TF32.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TF32_TOLERANCE = 5e-3
+_LOSSY_TOLERANCES = {"exact": 0.0, "fast": 5e-2, "8bit": 2e-1}
 # A result that cancels to nearly nothing is judged as if its values were this large.
 _SMALLEST_SCALE = 1e-3
 _SLOWER = 1.1
@@ -22,7 +24,7 @@ _ROUNDS = 4
 _TIMER_NOISE_SECONDS = 2e-4
 
 
-def difference(ours: Any, stock: Any, operands: Sequence[Tensor]) -> str | None:
+def difference(ours: Any, stock: Any, operands: Sequence[Tensor], precision: str) -> str | None:
     """How two results differ beyond rounding, or None."""
     try:
         (our_form, our_tensors), (stock_form, stock_tensors) = _split(ours), _split(stock)
@@ -36,6 +38,7 @@ def difference(ours: Any, stock: Any, operands: Sequence[Tensor]) -> str | None:
     )
     if any(tensor.is_cuda for tensor in involved):
         tolerance = max(tolerance, _TF32_TOLERANCE)
+    tolerance = max(tolerance, _LOSSY_TOLERANCES[precision])
     error = max(map(_relative_error, our_tensors, stock_tensors), default=0.0)
     return None if error <= tolerance else f"its result is off by {error:.1e}, and {tolerance:.0e} is allowed"
 
@@ -44,21 +47,21 @@ class Race:
     """Our first calls at one size against stock's one. Timing is noisy, so we lose only by losing each."""
 
     def __init__(self, stock_seconds: float) -> None:
-        self._limit = _SLOWER * stock_seconds + _TIMER_NOISE_SECONDS
-        self._losses = 0
-        self._is_won = False
+        self.stock_seconds = stock_seconds
+        self.best_seconds = math.inf
+        self._rounds = 0
 
     def record(self, seconds: float) -> None:
-        self._is_won = seconds <= self._limit
-        self._losses += not self._is_won
+        self.best_seconds = min(self.best_seconds, seconds)
+        self._rounds += 1
 
     @property
     def is_lost(self) -> bool:
-        return self._losses >= _ROUNDS
+        return not self.is_open and self.best_seconds > _SLOWER * self.stock_seconds + _TIMER_NOISE_SECONDS
 
     @property
     def is_open(self) -> bool:
-        return not (self._is_won or self.is_lost)
+        return self._rounds < _ROUNDS
 
 
 def seconds_for(call: Callable[[], Any], device: torch.device) -> float:

@@ -13,87 +13,88 @@ from ..engines.interface import Files, Runner, Shapes
 from ..graph.fingerprint import digest
 from ..graph.program import Program
 from ..store import Store
-from . import status, versions
+from . import health, status, versions
 from .background import Job, background
-from .worker import Worker, WorkerError
+from .settings import compile_seconds
+from .worker import Worker, WorkerCrash, WorkerError
 
 ALWAYS_READY = "aten"
 # Another engine must beat that one by more than timing noise.
 _MIN_GAIN = 1.03
 _TRIAL = "trial"
+_SECONDS = "seconds.json"
 
 
 class Executable:
     def __init__(self, program: Program, store: Store) -> None:
         self.program = program
         self.failures: dict[str, str] = {}
+        self.jobs: dict[str, Job] = {}
         self._store = store
-        self._files: dict[str, Files] = {}
+        self._files: dict[str, Files] = {ALWAYS_READY: {}}  # An engine is ready once it is listed here.
         self._runners: dict[str, Runner] = {}
-        self._jobs: dict[str, Job] = {}
         self._seconds: dict[str, float] | None = None
+        self._region = ""  # The first to use it, which names it in the list of compiles.
         self._lock = threading.RLock()
 
-    def select(self, wanted: str, shapes: Shapes, wait: Callable[[Job], None] | None) -> str:
+    def select(self, wanted: str, region: str, shapes: Shapes, wait: Callable[[Job], None] | None) -> str:
         """The best engine that is ready. Starts what is missing, and waits for it if given the means."""
-        with self._lock:
-            needed = self._fastest_or_jobs(shapes) if wanted == "auto" else [wanted]
-            jobs = [job for name in needed if (job := self._prepare(name, shapes)) is not None]
-        for job in jobs if wait is not None else ():
-            wait(job)  # type: ignore[misc]
+        self._region = self._region or region
+        awaited: list[Job] = []
+        while True:  # Another server's trial may name an engine that is not ready here.
+            with self._lock:
+                needed = self._fastest_or_jobs() if wanted == "auto" else [wanted]
+                jobs = [job for name in needed if (job := self._prepare(name, shapes)) and job not in awaited]
+            if wait is None or not jobs:
+                break
+            for job in jobs:
+                wait(job)
+            awaited += jobs
         name = self._fastest() if wanted == "auto" else wanted
-        return name if name in self._usable() and self._has_files(name) else ALWAYS_READY
+        return name if name in self._usable() and name in self._files else ALWAYS_READY
 
     def runner(self, name: str) -> Runner:
         if name not in self._runners:
             on_plan = functools.partial(status.count, "plans")
-            self._runners[name] = ENGINES[name].load(self.program, self._files.get(name, {}), on_plan)
+            self._runners[name] = ENGINES[name].load(self.program, self._files[name], on_plan)
         return self._runners[name]
 
     @functools.cached_property
     def _candidates(self) -> list[str]:
+        # The worker finds another package's operators by importing their namespace.
+        suits_worker = all(name in sys.modules and name != "__main__" for name in self.program.libraries)
         return [
             name
             for name, engine in ENGINES.items()
-            if not engine.missing(self.program.device.type)
-            and engine.has_work(self.program)
-            and (self._suits_worker or not engine.builds_files)
+            if name == ALWAYS_READY
+            or (suits_worker and not engine.missing(self.program.device.type) and engine.has_work(self.program))
         ]
 
-    @functools.cached_property
-    def _suits_worker(self) -> bool:
-        """The worker finds another package's operators by importing their namespace."""
-        return all(name in sys.modules and name != "__main__" for name in self.program.libraries)
-
     def _usable(self) -> list[str]:
-        return [name for name in self._candidates if name not in self.failures]
-
-    def _has_files(self, name: str) -> bool:
-        return name in self._files or not ENGINES[name].builds_files
+        return [name for name in self._candidates if name not in self.failures and name not in status.broken_engines]
 
     def _fastest(self) -> str:
-        seconds = {name: time for name, time in (self._seconds or {}).items() if name not in self.failures}
+        seconds = {name: time for name, time in (self._seconds or {}).items() if name in self._usable()}
         return min(
             seconds, key=lambda name: seconds[name] * (1 if name == ALWAYS_READY else _MIN_GAIN), default=ALWAYS_READY
         )
 
-    def _fastest_or_jobs(self, shapes: Shapes) -> list[str]:
-        if self._seconds is None and _TRIAL not in self._jobs:
-            stored = self._store.read(self._key(*self._candidates, _TRIAL))
-            self._seconds = json.loads(stored["seconds.json"]) if stored else None
-        if self._seconds is not None or len(self._candidates) == 1 or not self._suits_worker:
+    def _fastest_or_jobs(self) -> list[str]:
+        if self._seconds is None and _TRIAL not in self.jobs:
+            self._load_trial()
+        if self._seconds is not None or len(self._usable()) == 1:
             return [self._fastest()]
-        return [*self._candidates, _TRIAL]
+        return [*(name for name in self._candidates if ENGINES[name].builds_files), _TRIAL]
 
     def _prepare(self, name: str, shapes: Shapes) -> Job | None:
-        if name in self._jobs:
-            return self._jobs[name]
+        if name in self.jobs:
+            return self.jobs[name]
         if name == _TRIAL:
-            self._jobs[name] = background.submit(functools.partial(self._measure, shapes), needs_quiet=True)
-        elif name in self._usable() and not self._has_files(name) and not self._load(name):
-            status.count("compiles")
-            self._jobs[name] = background.submit(functools.partial(self._build, name, shapes), needs_quiet=False)
-        return self._jobs.get(name)
+            self.jobs[name] = background.submit(functools.partial(self._hold_trial, shapes), needs_quiet=True)
+        elif name in self._usable() and name not in self._files and not self._load(name):
+            work = self._build if ENGINES[name].builds_files else self._rehearse
+            self.jobs[name] = background.submit(functools.partial(work, name, shapes), needs_quiet=False)
+        return self.jobs.get(name)
 
     def _load(self, name: str) -> bool:
         files = self._store.read(self._key(name))
@@ -102,27 +103,61 @@ class Executable:
             self._files[name] = files
         return files is not None
 
-    def _build(self, name: str, shapes: Shapes, worker: Worker) -> None:
-        try:
-            files = worker.build(name, self.program, shapes)
-        except WorkerError as error:
-            self.failures[name] = f"{name} could not compile it: {error}"
-            return
-        self._store.write(self._key(name), files)
-        self._files[name] = files
+    def _load_trial(self) -> bool:
+        stored = self._store.read(self._key(*self._candidates, _TRIAL))
+        self._seconds = json.loads(stored[_SECONDS]) if stored else None
+        return stored is not None
 
-    def _measure(self, shapes: Shapes, worker: Worker) -> None:
+    def _build(self, name: str, shapes: Shapes, worker: Worker) -> None:
+        def build() -> None:
+            with status.compiling(self._region, name, "no code for this graph is in the cache"):
+                files = worker.build(name, self.program, shapes)
+            self._store.write(self._key(name), files)
+            self._files[name] = files
+
+        with self._store.claim(self._key(name), compile_seconds()):
+            if not self._load(name):
+                self._attempt(name, "could not compile it", build, worker)
+
+    def _rehearse(self, name: str, shapes: Shapes, worker: Worker) -> None:
+        """An engine that builds inside the server does so in the worker first, where an abort costs nothing."""
+
+        def rehearse() -> None:
+            worker.measure(name, self.program, shapes, {}, to_beat=0)
+            self._files[name] = {}
+
+        self._attempt(name, "could not build it", rehearse, worker)
+
+    def _hold_trial(self, shapes: Shapes, worker: Worker) -> None:
         seconds: dict[str, float] = {}
-        for name in reversed(self._usable()):  # aten first: its time cuts a hopeless rival's trial short.
-            try:
-                time = worker.measure(name, self.program, shapes, self._files.get(name, {}), seconds.get(ALWAYS_READY))
-                seconds.update({} if time is None else {name: time})
-            except WorkerError as error:
-                if name != ALWAYS_READY:
-                    self.failures[name] = f"{name} failed its trial: {error}"
-        if not self.failures:
-            self._store.write(self._key(*self._candidates, _TRIAL), {"seconds.json": json.dumps(seconds).encode()})
+
+        def measure(name: str) -> None:
+            files = self._files.get(name, {})
+            time = worker.measure(name, self.program, shapes, files, seconds.get(ALWAYS_READY))
+            seconds.update({} if time is None else {name: time})
+            self._files[name] = files
+
+        key = self._key(*self._candidates, _TRIAL)
+        with self._store.claim(key, compile_seconds()):
+            if self._load_trial():
+                return
+            rivals = [name for name in self._usable() if name != ALWAYS_READY]
+            # aten first: its time cuts a hopeless rival's trial short.
+            for name in [ALWAYS_READY, *reversed(rivals)] if rivals else []:
+                self._attempt(name, "failed its trial", functools.partial(measure, name), worker)
+            if self._usable() == self._candidates:
+                self._store.write(key, {_SECONDS: json.dumps(seconds).encode()})
         self._seconds = seconds
+
+    def _attempt(self, name: str, failure: str, task: Callable[[], None], worker: Worker) -> None:
+        for is_retry in (False, True):
+            try:
+                return task() if name in self._usable() else None
+            except WorkerError as error:
+                if name == ALWAYS_READY or not health.is_sound(name, self.program.device, worker):
+                    return None
+                if is_retry or not isinstance(error, WorkerCrash):  # It may have been killed for memory.
+                    self.failures[name] = f"{name} {failure}: {error}"
 
     def _key(self, *names: str) -> str:
         engines = [(name, ENGINES[name].version(self.program) if name in ENGINES else "") for name in names]

@@ -56,14 +56,14 @@ class Invocation:
         ]
         tensors = [*self._call.inputs, *weights, *literals]
         self._operands = [tensors[index] for index in self._capture.used]
-        self._engine = self._run.engine_for(self._executable, self._operands)
-        for engine, reason in self._executable.failures.items():
+        self._engine = self._run.engine_for(self._executable, self._name, self._operands)
+        for engine, reason in [*self._executable.failures.items(), *status.broken_engines.items()]:
             if self._run.settings.engine in ("auto", engine):
-                self._run.report(self._name, reason, is_failure=True)
-        is_auto = self._run.settings.engine == "auto"
-        self._races = self._variant.races.setdefault(self._engine, {}) if is_auto else {}
+                self._run.report(engine if engine in status.broken_engines else self._name, reason, is_failure=True)
+        self._is_auto = self._run.settings.engine == "auto"
+        self._races = self._variant.races.setdefault(self._engine, {})
         self._race = self._races.get(self._sizes)
-        if self._race is not None and self._race.is_lost:
+        if self._is_auto and self._race is not None and self._race.is_lost:
             raise AsStock(_SLOWER, is_failure=False, with_layers=True)
         try:
             try:
@@ -93,6 +93,7 @@ class Invocation:
         if writes:
             self._call.options.update(writes)
         self._run.count(self._engine)
+        self._run.tally.add(self._variant, self._races.get(self._sizes) or next(iter(self._races.values()), None))
         return value
 
     def _refuse_known_obstacles(self) -> None:
@@ -118,7 +119,7 @@ class Invocation:
             self._compute()
 
     def _needs_race(self) -> bool:
-        return self._race is None and any(race.is_lost for race in self._races.values())
+        return self._is_auto and self._race is None and any(race.is_lost for race in self._races.values())
 
     def _compute(self) -> None:
         specs = self._executable.program.inputs
@@ -137,8 +138,9 @@ class Invocation:
             seconds = check.seconds_for(lambda: results.append(self._stock()), self._executable.program.device)
         ours = [value, [self._outputs[output] for _, output in self._capture.mutated]]
         stock = [results[0], [self._call.inputs[written] for written, _ in self._capture.mutated]]
-        flaw = check.difference(ours, stock, self._operands)
+        flaw = check.difference(ours, stock, self._operands, self._variant.precision)
         if flaw is None:
+            self._run.tally.first_uses[self._variant.source] += not self._variant.checked_engines
             self._variant.checked_engines.add(self._engine)
             race = self._races[self._sizes] = check.Race(seconds)
             race.record(self._seconds)

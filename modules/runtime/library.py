@@ -13,6 +13,7 @@ from ..graph import reads
 from ..graph.blueprint import Path as OptionPath
 from ..graph.capture import Capture
 from ..graph.fingerprint import digest
+from ..graph.precision import lowered
 from ..graph.program import Program
 from ..graph.tracing import guards_hold
 from ..graph.watch import Watch
@@ -20,7 +21,7 @@ from ..store import Store
 from . import status, versions
 from .check import Race
 from .executable import Executable
-from .settings import cache_folder
+from .settings import cache_folder, max_cache_bytes
 
 MAX_VARIANTS = 32
 _MAX_REMEMBERED = 4096
@@ -29,9 +30,12 @@ _MAX_REMEMBERED = 4096
 class Variant:
     """A capture, and what this process has learnt about it."""
 
-    def __init__(self, key: str, capture: Capture) -> None:
+    def __init__(self, key: str, capture: Capture, source: str, precision: str = "exact") -> None:
         self.key = key
         self.capture = capture
+        self.source = source  # "captured" or "loaded".
+        self.precision = precision
+        self.lossy: dict[str, Variant | None] = {}
         self.executable: Executable | None = None
         self.checked_engines: set[str] = set()
         self.failure: str | None = None
@@ -54,7 +58,7 @@ class Family:
     """The captures of one module structure for one form of call. One store entry."""
 
     def __init__(self, key: str, library: Library) -> None:
-        self._key = key
+        self.key = key
         self._library = library
         self.revealed: frozenset[OptionPath] = frozenset()
         self._variants: list[Variant] = []
@@ -71,30 +75,34 @@ class Family:
                     return variant
         return None
 
+    def cause_of_capture(self, key: str) -> str | None:
+        if any(variant.key == key for variant in self._variants):
+            return "its graph does not cover these sizes, such as a batch of 1, or a global that it read has changed"
+        return "its dtype or device is new, or a setting that it reads" if self._variants else None
+
     def refresh(self) -> None:
         """Take in what other processes have stored."""
-        entry = self._library.read(self._key)
+        entry = self._library.read(self.key)
         if entry is not None:
             self.revealed |= {tuple(path) for path in entry["revealed"]}
-            stored = [Variant(key, Capture(**capture)) for key, capture in entry["variants"]]
+            stored = [Variant(key, Capture(**capture), "loaded") for key, capture in entry["variants"]]
             known = [(variant.key, variant.capture) for variant in self._variants]
             self._variants = [*self._variants, *(new for new in stored if (new.key, new.capture) not in known)]
 
     def add(self, key: str, capture: Capture, program: Program) -> Variant:
-        variant = Variant(key, capture)
+        """Call it with the entry claimed and refreshed."""
+        variant = Variant(key, capture, "captured")
         variant.executable = self._library.add_program(program)
-        with self._library.store.locked():
-            self.refresh()
-            others = [other for other in self._variants if (other.key, other.capture) != (key, capture)]
-            self._variants = [variant, *others][:MAX_VARIANTS]
-            variants = [[other.key, dataclasses.asdict(other.capture)] for other in self._variants]
-            self._library.write(self._key, {"revealed": sorted(self.revealed), "variants": variants})
+        others = [other for other in self._variants if (other.key, other.capture) != (key, capture)]
+        self._variants = [variant, *others][:MAX_VARIANTS]
+        variants = [[other.key, dataclasses.asdict(other.capture)] for other in self._variants]
+        self._library.write(self.key, {"revealed": sorted(self.revealed), "variants": variants})
         return variant
 
 
 class Library:
     def __init__(self, folder: Path) -> None:
-        self.store = Store(folder)
+        self.store = Store(folder, max_cache_bytes())
         self._families: dict[str, Family] = {}
         self._executables: dict[str, Executable] = {}
         # By module structure. It stops the tracing of a module whose key changes at every call.
@@ -116,6 +124,18 @@ class Library:
                 status.count("disk_hits")
                 self._executables[program_digest] = Executable(Program.from_json(data), self.store)
             return self._executables.get(program_digest)
+
+    def at_precision(self, exact: Variant, precision: str) -> Variant:
+        """`exact` itself, if nothing in it can run so, or if that has failed."""
+        assert exact.executable is not None
+        if precision != "exact" and precision not in exact.lossy:
+            exact.lossy[precision] = None
+            if (program := lowered(exact.executable.program, precision)) is not None:
+                variant = Variant(exact.key, exact.capture, exact.source, precision)
+                variant.executable = self._executables.setdefault(program.digest, Executable(program, self.store))
+                exact.lossy[precision] = variant
+        lossy = exact.lossy.get(precision)
+        return exact if lossy is None or lossy.failure is not None else lossy
 
     def add_program(self, program: Program) -> Executable:
         self.write(program.digest, program.to_json())

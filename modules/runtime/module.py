@@ -14,14 +14,14 @@ from .tree import Tree
 M = TypeVar("M", bound=nn.Module)
 
 
-def compile_module(module: M, engine: str = "auto", first_run: str | None = None) -> M:
+def compile_module(module: M, engine: str = "auto", first_run: str | None = None, precision: str = "exact") -> M:
     """Return a twin of `module` whose calls run compiled. The two share all weights and attributes.
 
     `first_run` is "wait" or "background". By default a named engine is waited for, and `auto` is not.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"compile_module needs a torch.nn.Module, not {type(module).__name__}.")
-    settings = Settings(engine, first_run or ("background" if engine == "auto" else "wait"))
+    settings = Settings(engine, first_run or ("background" if engine == "auto" else "wait"), precision)
     settings.require_engine(next((weight.device.type for weight in module.parameters()), "cpu"))
     original: nn.Module = getattr(type(module), "_slipstream_original", lambda: module)()
     tree = Tree(original, includes_root=True)
@@ -41,7 +41,7 @@ def compile_module(module: M, engine: str = "auto", first_run: str | None = None
     members = {
         "__call__": lambda self, *args, **kwargs: serve(original, *args, **kwargs),
         "forward": forward,
-        "__reduce_ex__": lambda self, protocol: (compile_module, (original, settings.engine, settings.first_run)),
+        "__reduce_ex__": lambda self, protocol: (compile_module, (original, engine, settings.first_run, precision)),
         "__module__": type(original).__module__,
         "_slipstream_original": staticmethod(lambda: original),
     }

@@ -26,6 +26,8 @@ class Region(OwnCall):
             return self.module._call_impl(*args, **kwargs)
         run.host.poll()
         try:
+            if (recording := run.host.recording()) is not None:
+                raise AsStock(recording, is_failure=False, with_layers=True)
             invocation = self._invoke(run, (args, kwargs))
         except Uncapturable as obstacle:
             refusal = AsStock(str(obstacle), is_failure=False)
@@ -45,14 +47,14 @@ class Region(OwnCall):
     def _invoke(self, run: Run, arguments: Arguments) -> Invocation:
         resolver = self._resolver
         if resolver is None or not resolver.is_current(run):
-            resolver = self._resolver = Resolver(self.module, run, resolver.attempts if resolver else 0)
+            resolver = self._resolver = Resolver(self.module, self.name, run, resolver.attempts if resolver else 0)
         family, call = resolver.describe(arguments)
         _refuse_unsupported_modes(call.inputs, resolver.structure)
         with run.host.weights(resolver.structure, call.inputs) as weights:
             variant = resolver.find(family, call, weights)
             if variant is None:
                 variant, call = resolver.capture(arguments, weights)
-            invocation = Invocation(self.module, self.name, run, variant, call, *arguments)
+            invocation = Invocation(self.module, self.name, run, run.at_precision(variant), call, *arguments)
             invocation.execute(weights)
         return invocation
 

@@ -18,11 +18,14 @@ from .library import Family, Variant, remember
 from .run import Run
 
 MAX_CAPTURES = 32
+# How long to wait for another server that is capturing the same block.
+_CLAIM_SECONDS = 60
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Resolver:
-    def __init__(self, module: nn.Module, run: Run, attempts: int) -> None:
+    def __init__(self, module: nn.Module, name: str, run: Run, attempts: int) -> None:
+        self._name = name
         self._module = module
         self._host = run.host
         self._library = run.library
@@ -62,8 +65,9 @@ class Resolver:
         return family.find(self._key(call, weights), tuple(tensor.shape for tensor in call.inputs))
 
     def capture(self, arguments: Arguments, weights: list[Tensor]) -> tuple[Variant, Call]:
-        with self._library.lock:
-            self.describe(arguments)[0].refresh()
+        family = self.describe(arguments)[0]
+        with self._library.lock, self._library.store.claim(family.key, _CLAIM_SECONDS, self._host.poll):
+            family.refresh()
             while True:  # Each round reveals more values, ends in a capture, or makes `describe` raise.
                 family, call = self.describe(arguments)
                 variant = self.find(family, call, weights) or self._try_capture(family, call, weights)
@@ -74,8 +78,14 @@ class Resolver:
         if max(self.attempts, self._library.capture_attempts[self._digest]) >= MAX_CAPTURES:
             raise Uncapturable(f"it was called in more than {MAX_CAPTURES} different ways")
         variant = None
+        is_known = self._library.capture_attempts[self._digest] > 0
+        cause = family.cause_of_capture(self._key(call, weights)) or (
+            "its arguments or the patches on it are of a new kind" if is_known else "no graph for it is in the cache"
+        )
         try:
-            captured = capture(self.structure.blueprint, call.blueprint, call.inputs, weights, self._host.blind_modules)
+            with status.compiling(self._name, "capture", cause):
+                blind = self._host.blind_modules
+                captured = capture(self.structure.blueprint, call.blueprint, call.inputs, weights, blind)
         except NeedsValues as needed:
             family.revealed |= set(needed.paths)
             return None
@@ -92,7 +102,6 @@ class Resolver:
             refusal = f"it could not be captured: {status.describe_error(error)}", True
             raise AsStock(*refusal, lambda: family.refusals.update({call.blueprint: refusal})) from None
         else:
-            status.count("compiles")
             variant = family.add(self._key(call, weights), *captured)
         self.attempts += 1
         self._library.capture_attempts[self._digest] += 1

@@ -8,22 +8,33 @@ from pathlib import Path
 
 from ..engines import ENGINES
 
-ENGINE_CHOICES = ("auto", *ENGINES)
-FIRST_RUN_CHOICES = ("background", "wait")
+CHOICES = {
+    "engine": ("auto", *ENGINES),
+    "first_run": ("background", "wait"),
+    "precision": ("exact", "fast", "8bit"),
+    "step_cache": ("off", "light", "medium", "strong"),
+}
+MAX_CACHE_INTERVAL = 1000
 
 
 @dataclass(frozen=True)
 class Settings:
     engine: str = "auto"
     first_run: str = "background"
+    precision: str = "exact"
+    step_cache: str = "off"
+    cache_interval: int = 0  # 0 leaves the choice of steps to the error budget.
 
     def __post_init__(self) -> None:
-        for name, value, choices in (
-            ("engine", self.engine, ENGINE_CHOICES),
-            ("first_run", self.first_run, FIRST_RUN_CHOICES),
-        ):
-            if value not in choices:
-                raise ValueError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {', '.join(choices)}.")
+        if not 0 <= self.cache_interval <= MAX_CACHE_INTERVAL:
+            raise ValueError(f"cache_interval must be from 0 to {MAX_CACHE_INTERVAL}, not {self.cache_interval}.")
+
+    @property
+    def has_fixed_interval(self) -> bool:
+        return self.cache_interval > 0
 
     def require_engine(self, device_type: str) -> None:
         reason = None if self.engine == "auto" else ENGINES[self.engine].missing(device_type)
@@ -41,3 +52,18 @@ def cache_folder(default: Path | None) -> Path:
         return Path(chosen).expanduser().absolute()
     user_cache = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return default or Path(user_cache) / "slipstream"
+
+
+def max_cache_bytes() -> int:
+    return int(_positive_number("SLIPSTREAM_CACHE_MB", 2048) * 2**20)
+
+
+def compile_seconds() -> float:
+    return _positive_number("SLIPSTREAM_COMPILE_SECONDS", 900)
+
+
+def _positive_number(variable: str, default: float) -> float:
+    text = os.environ.get(variable) or str(default)
+    if not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
+        raise ValueError(f"{variable} must be a number above 0, not {text!r}.")
+    return float(text)

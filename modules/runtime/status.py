@@ -3,23 +3,45 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from ..engines import ENGINES
 
 MAX_REASONS = 500
+_MAX_LISTED_COMPILES = 200
 log = logging.getLogger("slipstream")
 
 _lock = threading.Lock()
 _counts: collections.Counter[str] = collections.Counter()
 _reasons: dict[str, dict[tuple[str, str], None]] = {"fallbacks": {}, "splits": {}}
+_compiles: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MAX_LISTED_COMPILES)
+# Installed, but failing on any graph: each with the cause and the fix.
+broken_engines: dict[str, str] = {}
 
 
 def count(name: str, amount: int = 1) -> None:
     with _lock:
         _counts[name] += amount
+
+
+@contextlib.contextmanager
+def compiling(region: str, kind: str, cause: str) -> Iterator[None]:
+    """Counts and lists a compile, if it succeeds."""
+    start = time.perf_counter()
+    yield
+    with _lock:
+        _counts["compiles"] += 1
+        _compiles.append({"region": region, "kind": kind, "cause": cause, "seconds": time.perf_counter() - start})
+
+
+def recent_compiles() -> list[dict[str, Any]]:
+    with _lock:
+        return list(_compiles)
 
 
 def record(kind: str, region: str, reason: str) -> None:
@@ -34,7 +56,7 @@ def record(kind: str, region: str, reason: str) -> None:
 
 
 def snapshot(device_type: str = "cpu") -> dict[str, Any]:
-    missing = {name: engine.missing(device_type) for name, engine in ENGINES.items()}
+    missing = {name: engine.missing(device_type) or broken_engines.get(name) for name, engine in ENGINES.items()}
     with _lock:
         return {
             "engines": {name: {"available": reason is None, "reason": reason} for name, reason in missing.items()},

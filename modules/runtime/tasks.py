@@ -29,7 +29,8 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
             return {"result": encode_files(engine.build(program, request["shapes"]))}
         runner = engine.load(program, decode_files(request["files"]), lambda: None)
         try:
-            return {"result": _measure(runner, program, request["shapes"], request["to_beat"] or math.inf)}
+            to_beat = math.inf if request["to_beat"] is None else request["to_beat"]
+            return {"result": _measure(runner, program, request["shapes"], to_beat)}
         finally:
             engine.release()
     except Exception as error:

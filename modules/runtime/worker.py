@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,12 +19,16 @@ import torch
 
 from ..engines.interface import Files, Shapes
 from ..graph.program import Program
+from .settings import compile_seconds
 
-JOB_SECONDS = 1800
 _SCRIPT = Path(__file__).with_name("worker_main.py")
 
 
 class WorkerError(Exception):
+    pass
+
+
+class WorkerCrash(WorkerError):
     pass
 
 
@@ -63,14 +68,19 @@ class Worker:
         except OSError as error:
             raise WorkerError(f"its process did not start: {error}") from error
         assert process.stdin is not None and process.stdout is not None
-        watchdog = threading.Timer(JOB_SECONDS, kill_family, [process.pid])
+        watchdog = threading.Timer(compile_seconds(), kill_family, [process.pid])
+        deadline = time.monotonic() + compile_seconds()
         watchdog.daemon = True
         watchdog.start()
         try:
             print(json.dumps({**request, "threads": torch.get_num_threads()}), file=process.stdin, flush=True)
             answer = json.loads(process.stdout.readline())
         except (OSError, ValueError):
-            answer = {"error": f"its process ended or hung: {self._last_words()}"}
+            last_words = self._last_words()
+            self.stop()
+            if time.monotonic() >= deadline:
+                raise WorkerError(f"it took more than {compile_seconds():g} s") from None
+            raise WorkerCrash(f"its process ended: {last_words or 'no message'}") from None
         finally:
             watchdog.cancel()
         if "error" in answer:

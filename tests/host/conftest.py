@@ -1,12 +1,10 @@
 import json
-import uuid
 
 import pytest
 
-from tools import models
-from tools.prompts import prompt_for, save_latent
+from tools.prompts import fresh_prompt
 from tools.scenes import Speed
-from tools.server import Server, relative_error
+from tools.server import relative_error
 
 TOLERANCE = 1e-4
 
@@ -21,17 +19,8 @@ class Judge:
         self._stock_results = stock_results
 
     def prompt(self, workflow, speed):
-        """The nonce keeps ComfyUI from reusing an earlier result."""
         outputs = workflow(speed)
-        prompt = prompt_for(*map(save_latent, outputs if isinstance(outputs, list) else [outputs]))
-        for index, entry in enumerate(list(prompt.values())):
-            for name in entry["inputs"].keys() & {"latent_image", "samples", "pixels"}:
-                inputs = {"value": entry["inputs"][name], "nonce": uuid.uuid4().hex}
-                prompt[f"again-{index}"] = {"class_type": "Again", "inputs": inputs}
-                entry["inputs"][name] = [f"again-{index}", 0]
-            if entry["class_type"] == "SaveLatent":
-                entry["inputs"]["filename_prefix"] = f"{index:03}"
-        return prompt
+        return fresh_prompt(*(outputs if isinstance(outputs, list) else [outputs]))
 
     def run(self, workflow, speed=None):
         self.result = self.server.run(self.prompt(workflow, speed or self.speed))
@@ -60,12 +49,6 @@ class Judge:
         assert compiles is None or gain.compiles == compiles
         self.texts = texts
         return gain
-
-
-@pytest.fixture(scope="session")
-def server():
-    with Server([models.FOLDER]) as running:
-        yield running
 
 
 @pytest.fixture(scope="session")

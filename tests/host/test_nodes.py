@@ -50,7 +50,7 @@ def test_waiting_gives_the_same_bits_each_time_with_an_sde_sampler(judge):
         return sample(speed(load()), sampler_name="dpmpp_2m_sde", size=(96, 64))
 
     calls = judge.matches(workflow).compiled_calls
-    assert judge.texts[-1].startswith("Block calls:") and judge.engine in judge.texts[-1]
+    assert f" on {judge.engine}" in judge.texts[-1] and "(100% compiled)" in judge.texts[-1]
     assert judge.run(workflow).equal(judge.run(workflow))
     assert judge.server.gained().compiled_calls == 2 * calls
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tools import paths
-from tools.server import copy_pack
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -17,15 +16,6 @@ SCRIPTS = Path(__file__).with_name("scripts")
 def install(source, target):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, source], check=True)
     return target
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source") / "ComfyUI-Slipstream"
-    copy_pack(folder, extra=["README.md"])
-    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test"):
-        subprocess.run(["git", *command.split()], cwd=folder, check=True)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +51,9 @@ def test_diffusers_and_transformers_models(site, engine):
 def test_beam_search_also_from_the_disk_cache(site, engine):
     first, second = (run(site, SCRIPTS / "beam_search.py", engine).split() for _ in range(2))
     assert first[1:] == second[1:] and second[0] == "0"
+
+
+def test_the_command_line_and_the_version(site):
+    assert "0 entries" in run(site, "-m", "comfyui_slipstream", "list", "--cache", "absent")
+    version = run(site, "-c", "import comfyui_slipstream as pack; print(pack.__version__)").strip()
+    assert (site / f"comfyui_slipstream-{version}.dist-info").exists()

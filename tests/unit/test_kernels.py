@@ -128,16 +128,28 @@ def test_a_derived_weight_follows_any_change(change):
     first = derived.derived(matrix, torch.clone)
     assert derived.derived(matrix, torch.clone) is first
     change(matrix)
+    derived.doubt()
+    assert derived.derived(matrix, torch.clone).equal(matrix)
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(0, 1), st.integers(0, 10_000))
+def test_within_a_run_a_derived_weight_follows_any_changed_row_or_column(rows, columns, axis, index):
+    matrix = weight(rows, columns)
+    derived.derived(matrix, torch.clone)
+    matrix.data.select(axis, index % matrix.shape[axis]).add_(0.01)
     assert derived.derived(matrix, torch.clone).equal(matrix)
 
 
 @given(st.lists(st.integers(0, 9), max_size=5).flatmap(lambda s: st.tuples(st.just(s), st.permutations(range(len(s))))))
-@example(([1, 130, 257, 250], [0, 2, 3, 1]))
+@example(([1, 140, 257, 250], [0, 2, 3, 1]))
+@example(([3, 5, 7, 2], [0, 2, 3, 1]))
 def test_changing_the_memory_order_keeps_the_values(case):
     shape, order = case
     x = torch.randn(shape)
     result = memory.in_order(x, order)
     assert result.equal(x) and result.permute(order).is_contiguous()
+    back = memory.in_order(result, sorted(order))
+    assert back.equal(x) and back.is_contiguous()
 
 
 @pytest.mark.parametrize(

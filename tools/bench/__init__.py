@@ -7,10 +7,12 @@ import platform
 
 import torch
 
-from . import editing, speed
+from . import editing, quality, scale, speed
 
 PARTS = {
     "sd15": speed.sd15,
+    "precisions": speed.precisions,
+    "quality": quality.quality,
     "engines": speed.engines,
     "patches": speed.patches,
     "sizes": speed.sizes,
@@ -19,6 +21,7 @@ PARTS = {
     "starts": editing.starts,
     "swaps": editing.swaps,
     "editing": editing.editing,
+    "scale": scale.scale,
 }
 
 

@@ -47,6 +47,10 @@ TORCH_COMPILE = Contender("TorchCompileModel, same flag", _TorchCompile(), _FUSE
 OURS = Contender("Slipstream, default toggles", Speed(enabled=True))
 
 
+def precision(name: str) -> Contender:
+    return Contender(f"Slipstream, `{name}`", Speed(precision=name))
+
+
 def engine(name: str) -> Contender:
     return Contender(f"Slipstream, `{name}`", Speed(engine=name, first_run="wait"))
 

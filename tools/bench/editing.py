@@ -25,6 +25,10 @@ def starts() -> None:
             row(title, ours.seconds, ours.seconds / stock.seconds, ours.step_times[0], server.gained().compiles, error)
             server.wait_until_compiled()
             server.restart()
+        run(server, _edit(STOCK.speed, steps=1))
+        ours = run(server, _edit(OURS.speed))
+        extra = ours.step_times[0] - ours.step_seconds
+        print(f"\nAfter a restart, loading from the cache, the first-use checks and derived weights add {extra:.2f} s.")
 
     waiting, cancelled = engine("inductor"), []
     with waiting.server() as server:

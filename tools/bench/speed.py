@@ -11,7 +11,19 @@ from .. import models
 from ..prompts import Link, node, with_freeu
 from ..scenes import Speed, controlled, load, sample, texts
 from ..server import Result, relative_error
-from .contenders import OURS, STOCK, STOCK_FUSED, TORCH_COMPILE, Contender, engine, header, memory_samples, row, run
+from .contenders import (
+    OURS,
+    STOCK,
+    STOCK_FUSED,
+    TORCH_COMPILE,
+    Contender,
+    engine,
+    header,
+    memory_samples,
+    precision,
+    row,
+    run,
+)
 
 _SIZE = (512, 512)
 
@@ -19,6 +31,11 @@ _SIZE = (512, 512)
 def sd15() -> None:
     """Full-size SD1.5 at 512x512 with cfg 7, four steps, from empty caches."""
     _compare([STOCK, STOCK_FUSED, TORCH_COMPILE, OURS], lambda speed: _sd15(speed, steps=4))
+
+
+def precisions() -> None:
+    """The same at each precision."""
+    _compare([STOCK, precision("fast"), precision("8bit")], lambda speed: _sd15(speed, steps=4))
 
 
 def engines() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import inputs, loading, patches
+from . import inputs, loading, patches, trained
 from .registry import NODE_CLASS_MAPPINGS
 
-__all__ = ["NODE_CLASS_MAPPINGS", "inputs", "loading", "patches"]
+__all__ = ["NODE_CLASS_MAPPINGS", "inputs", "loading", "patches", "trained"]

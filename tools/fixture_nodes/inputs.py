@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ def _noise(seed: int, *shape: int) -> torch.Tensor:
 @fixture("SeededText", "CONDITIONING")
 def _text(seed: int, length: int = 77, width: int = 768, pooled: int = 768) -> Any:
     return [[_noise(seed, 1, length, width), {"pooled_output": _noise(seed + 1, 1, pooled)}]]
+
+
+@fixture("SeededClipVision", "CLIP_VISION")
+def _clip_vision(seed: int) -> Any:
+    return types.SimpleNamespace(encode_image=lambda image: types.SimpleNamespace(image_embeds=_noise(seed, 1, 1024)))
 
 
 @fixture("SeededImage", "IMAGE")

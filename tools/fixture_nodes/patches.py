@@ -107,6 +107,30 @@ def _halve_control(conditioning: Any, route: str) -> Any:
     return [[text, {**extras, "control": control}]]
 
 
+@fixture("CopiedInput", "MODEL")
+def _copied_input(model: Any) -> Any:
+    """EasyCache adds to its input in place, which in a float32 flow model is the sampler's own latent."""
+    patched = model.clone()
+    patched.add_wrapper("diffusion_model", lambda run, x, *args, **kwargs: run(x.clone(), *args, **kwargs))
+    return patched
+
+
+@fixture("DeepShortcut", "MODEL")
+def _deep_shortcut(model: Any) -> Any:
+    """Carries a deep block's result past the blocks after it."""
+    kept: dict[str, Any] = {}
+
+    def patch(h: Any, skip: Any, options: dict[str, Any]) -> Any:
+        mean = kept.setdefault("mean", h.abs().mean())
+        if options["block"][1] < len(model.model.diffusion_model.output_blocks) - 1:
+            return h, skip
+        return h, skip * kept.pop("mean").clamp(max=1) + mean
+
+    patched = model.clone()
+    patched.set_model_output_block_patch(patch)
+    return patched
+
+
 @fixture("FailingPatch", "MODEL")
 def _failing_patch(model: Any, message: str) -> Any:
     def fail(*args: Any) -> None:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .onednn import SCRATCH_ELEMENTS, product, product_with
+from .hardware import cpu_has
+from .onednn import SCRATCH_ELEMENTS, product
 
 _MIN_SCORES_PER_HEAD = 1 << 20
-_MAX_QUERY_BLOCK = 4096
+_MAX_BLOCK = 4096
 _SAMPLED_KEYS = 64
 # Where the best sampled score is put. The true best may lie up to 24 higher.
 _SAMPLED_PEAK = -40.0
@@ -23,11 +24,12 @@ _LARGEST_EXACT_SUM = 1e-7
 _VECTOR_WIDTH = 16
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, *, precision: str = "exact") -> Tensor:
     batch, heads, length, width = query.shape
     if length * key.shape[2] < _MIN_SCORES_PER_HEAD or not (query.numel() and value.numel()):
         return _by_torch(query, key, value, scale).transpose(1, 2).contiguous().transpose(1, 2)
     result = query.new_empty((batch, length, heads, value.shape[3])).transpose(1, 2)
+    dtype = torch.bfloat16 if precision != "exact" and cpu_has("fast") else torch.float32
     for item in range(batch):
         # With guidance, the batch's halves are equal until the prompt first enters.
         twin = item - batch // 2
@@ -36,40 +38,37 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) ->
             continue
         for head in range(heads):
             parts = query[item, head], key[item, head], value[item, head]
-            _one_head(*parts, width**-0.5 if scale is None else scale, result[item, head])
+            _one_head(*parts, width**-0.5 if scale is None else scale, dtype, result[item, head])
     return result
 
 
-def _one_head(query: Tensor, key: Tensor, value: Tensor, scale: float, result: Tensor) -> None:
+def _one_head(query: Tensor, key: Tensor, value: Tensor, scale: float, dtype: torch.dtype, result: Tensor) -> None:
     width = value.shape[1]
     # A column of ones makes the second product give the sums too. It is free unless it starts a new vector.
     sums_in_product = width % _VECTOR_WIDTH != 0
-    keys = functional.pad(key * scale, (0, 1), value=1.0).contiguous()
-    values = (functional.pad(value, (0, 1), value=1.0) if sums_in_product else value).contiguous()
-    query_block = min(len(query), _MAX_QUERY_BLOCK)
-    key_block = SCRATCH_ELEMENTS // query_block // _SAMPLED_KEYS * _SAMPLED_KEYS
-    blocks = [(k, v.t()) for k, v in zip(keys.split(key_block), values.split(key_block), strict=True)]
+    keys = functional.pad(key * scale, (0, 1), value=1.0).to(dtype).contiguous()
+    values = functional.pad(value, (0, -width % _VECTOR_WIDTH), value=1.0).to(dtype).contiguous()
     sampled = keys[:: max(1, len(keys) // _SAMPLED_KEYS)].contiguous()
+    shifted = functional.pad(query.to(dtype), (0, 1))
+    shifted[:, -1] = _SAMPLED_PEAK - product(shifted, sampled).amax(1)
+    # By measurement: float32 is fastest with many queries at a time, and bfloat16 with many keys.
+    is_exact = dtype == torch.float32
+    query_block = min(len(query), _MAX_BLOCK) if is_exact else SCRATCH_ELEMENTS // min(len(keys), _MAX_BLOCK)
+    key_block = max(1, SCRATCH_ELEMENTS // query_block // _SAMPLED_KEYS) * _SAMPLED_KEYS if is_exact else _MAX_BLOCK
+    blocks = [(k, v.t()) for k, v in zip(keys.split(key_block), values.split(key_block), strict=True)]
 
-    for queries, target in zip(query.split(query_block), result.split(query_block), strict=True):
-        shifted = functional.pad(queries, (0, 1))
-        shifted[:, -1] = _SAMPLED_PEAK - product(shifted, sampled).amax(1)
-        total, sums = None, queries.new_zeros((len(queries), 1))
+    total, sums = query.new_zeros((len(query), values.shape[1])), query.new_zeros((len(query), 1))
+    for queries, part, part_sums in zip(*(x.split(query_block) for x in (shifted, total, sums)), strict=True):
         for block_keys, block_values in blocks:
-            scores = product(shifted, block_keys, None, "sigmoid")
-            total = (
-                product(scores, block_values)
-                if total is None
-                else product_with(scores, block_values, None, "add", total)
-            )
+            scores = product(queries, block_keys, None, "sigmoid")
+            part += product(scores, block_values)
             if not sums_in_product:
-                sums += scores.sum(1, keepdim=True)
-        assert total is not None
-        sums = total[:, width:] if sums_in_product else sums
-        torch.div(total[:, :width], sums, out=target)
-        missed = ~((sums[:, 0] < _LARGEST_EXACT_SUM) & (sums[:, 0] > 0))
-        if missed.any():
-            target[missed] = _by_torch(queries[missed][None, None], key[None, None], value[None, None], scale)[0, 0]
+                part_sums += scores.sum(1, keepdim=True)
+    sums = total[:, width : width + 1] if sums_in_product else sums
+    torch.div(total[:, :width], sums, out=result)
+    missed = ~((sums[:, 0] < _LARGEST_EXACT_SUM) & (sums[:, 0] > 0))
+    if missed.any():
+        result[missed] = _by_torch(query[missed][None, None], key[None, None], value[None, None], scale)[0, 0]
 
 
 def _by_torch(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

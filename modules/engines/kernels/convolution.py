@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...graph.ops import conv2d_size
-from . import winograd
+from . import lossy, rounding, winograd
 from .derived import derived
 from .linear import linear
-from .onednn import SCRATCH_ELEMENTS, dense, product
+from .onednn import SCRATCH_ELEMENTS, convolve, pack_filters, product
 from .strips import strips
 
 _MAX_PACKED_BYTES = 16 << 20
@@ -18,17 +18,25 @@ _MIN_UNFOLDED_PIXELS = 256
 
 
 def conv2d(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], residual: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    residual: Tensor | None,
+    *,
+    precision: str = "exact",
 ) -> Tensor:
     """The helpers work on [batch, height, width, channels], which is the channels-last layout made plain."""
     image = x.permute(0, 2, 3, 1)
     added = None if residual is None else residual.permute(0, 2, 3, 1)
     geometry = (tuple(weight.shape[2:]), stride, padding)
     if geometry == ((1, 1), [1, 1], [0, 0]):
-        return linear(image, weight, bias, "none", added).permute(0, 3, 1, 2)
-    is_plain_3x3 = geometry == ((3, 3), [1, 1], [1, 1])
-    transformed = derived(weight, winograd.transform) if is_plain_3x3 and winograd.pays(image, weight) else None
-    if transformed is not None:
+        return linear(image, weight, bias, "none", added, precision=precision).permute(0, 3, 1, 2)
+    suits_winograd = geometry == ((3, 3), [1, 1], [1, 1]) and winograd.pays(image, weight)
+    if precision != "exact" and rounding.is_worthwhile(weight, image.shape[:3].numel()):
+        result = lossy.conv2d(image, weight, bias, (tuple(stride), tuple(padding)), precision)
+    elif suits_winograd and (transformed := derived(weight, winograd.transform)) is not None:
         result = winograd.convolve(image, transformed, bias)
     elif weight.nbytes > _MAX_PACKED_BYTES and x.numel():
         result = _unfolded(x, weight, bias, stride, padding)
@@ -39,21 +47,12 @@ def conv2d(
 
 def _direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]) -> Tensor:
     x = x.contiguous(memory_format=torch.channels_last)
-    packed = derived(weight, _pack, tuple(stride), tuple(padding)) if x.numel() else None
+    packed = derived(weight, pack_filters, tuple(stride), tuple(padding)) if x.numel() else None
     if packed is None:
         result = functional.conv2d(x, weight, bias, stride, padding)
     else:
-        result = torch.ops.mkldnn._convolution_pointwise.default(
-            x, packed, dense(bias), padding, stride, [1, 1], 1, "none", [], ""
-        )
+        result = convolve(x, packed, bias, stride, padding)
     return result.permute(0, 2, 3, 1).contiguous()
-
-
-def _pack(weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...]) -> Tensor:
-    typical_input = [2, weight.shape[1], 64, 64]
-    return torch.ops.mkldnn._reorder_convolution_weight.default(
-        weight.contiguous(), padding, stride, [1, 1], 1, typical_input
-    )
 
 
 def _unfolded(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 from torch import Tensor
 
-from . import memory
+from . import lossy, memory, rounding
 from .derived import derived
 from .onednn import SCRATCH_ELEMENTS, pack, product, product_with
 
@@ -16,14 +17,24 @@ _MAX_PACKED_BYTES = 8 << 20
 _MIN_PACKED_ROWS = 256
 _MIN_BLOCK_ROWS = 1024
 
+# Takes rows, bias, activation and residual. Without a residual, a lossy one may answer in bfloat16.
+Layer = Callable[[Tensor, Tensor | None, str, Tensor | None], Tensor]
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None) -> Tensor:
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    residual: Tensor | None,
+    *,
+    precision: str = "exact",
+) -> Tensor:
     rows = _as_rows(x)
-    (prepared,) = _prepared(weight, len(rows))
+    (layer,), is_packed = _layers(weight, len(rows), precision)
     # A result too large for the heap is made in blocks, unless its weight would be rearranged for each.
-    in_blocks = prepared.is_mkldnn and len(rows) * len(weight) > 4 * SCRATCH_ELEMENTS
-    width = len(weight) if in_blocks else 0
-    result = _by_blocks(lambda block, added: _layer(block, prepared, bias, activation, added), rows, residual, width)
+    width = len(weight) if is_packed and len(rows) * len(weight) > 4 * SCRATCH_ELEMENTS else 0
+    result = _by_blocks(lambda block, added: layer(block, bias, activation, added), rows, residual, width)
     return result.view(*x.shape[:-1], len(weight))
 
 
@@ -36,18 +47,20 @@ def feed_forward(
     weight_out: Tensor,
     bias_out: Tensor | None,
     residual: Tensor | None,
+    *,
+    precision: str = "exact",
 ) -> Tensor:
     rows = _as_rows(x)
     parts = 2 if gated else 1
-    weights = _prepared(weight_in, len(rows), parts)
+    first, _ = _layers(weight_in, len(rows), precision, parts)
     biases = [None] * parts if bias_in is None else bias_in.chunk(parts)
-    (last_weight,) = _prepared(weight_out, len(rows))
+    (last,), _ = _layers(weight_out, len(rows), precision)
 
     def both_layers(block: Tensor, added: Tensor | None) -> Tensor:
-        hidden = _layer(block, weights[-1], biases[-1], activation, None)
+        hidden = first[-1](block, biases[-1], activation, None)
         if gated:
-            hidden.mul_(_layer(block, weights[0], biases[0], "none", None))
-        return _layer(hidden, last_weight, bias_out, "none", added)
+            hidden.mul_(first[0](block, biases[0], "none", None))
+        return last(hidden, bias_out, "none", added)
 
     return _by_blocks(both_layers, rows, residual, weight_out.shape[1]).view(*x.shape[:-1], len(weight_out))
 
@@ -59,7 +72,7 @@ def _by_blocks(
     added = None if residual is None else _as_rows(residual)
     count = scratch_width and len(rows) // max(_MIN_BLOCK_ROWS, SCRATCH_ELEMENTS // scratch_width)
     if count <= 1:
-        return compute(rows, added)
+        return compute(rows, added).float()
     result, step = None, math.ceil(len(rows) / count)
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
@@ -70,25 +83,42 @@ def _by_blocks(
     return result
 
 
-def _layer(rows: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None) -> Tensor:
+def _layers(weight: Tensor, rows: int, precision: str, parts: int = 1) -> tuple[list[Layer], bool]:
+    """One for each equal part of the weight, and whether they are packed."""
+    if precision != "exact" and rounding.is_worthwhile(weight, rows):
+        return [functools.partial(_lossy, weight, (index, parts), precision) for index in range(parts)], True
+    pays = rows >= _MIN_PACKED_ROWS and 0 < weight.nbytes <= _MAX_PACKED_BYTES * parts
+    packed = derived(weight, _pack_parts, parts) if pays else None
+    matrices = packed or weight.contiguous().flatten(1).chunk(parts)
+    return [functools.partial(_exact, matrix) for matrix in matrices], packed is not None
+
+
+def _exact(weight: Tensor, rows: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None) -> Tensor:
     if rows.numel() == 0 or weight.numel() == 0:  # oneDNN refuses empty matrices.
         result = rows.new_zeros((len(rows), len(weight)))
         if bias is not None and result.numel():
             result += product(bias[:, None], bias.new_ones((1, 1)), None, activation)[:, 0]
         return result if residual is None else result + residual
     if residual is None:
-        return product(rows, weight, bias, activation)
-    return product_with(rows, weight, bias, "add", residual)
+        return product(rows.float(), weight, bias, activation)
+    return product_with(rows.float(), weight, bias, "add", residual)
+
+
+def _lossy(
+    weight: Tensor,
+    part: tuple[int, int],
+    precision: str,
+    rows: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    residual: Tensor | None,
+) -> Tensor:
+    result = lossy.linear(rows, weight, part, bias, activation, precision)
+    return result if residual is None else result.float().add_(residual)
 
 
 def _as_rows(x: Tensor) -> Tensor:
     return x.contiguous().view(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _prepared(weight: Tensor, rows: int, parts: int = 1) -> list[Tensor]:
-    pays = rows >= _MIN_PACKED_ROWS and 0 < weight.nbytes <= _MAX_PACKED_BYTES * parts
-    packed = derived(weight, _pack_parts, parts) if pays else None
-    return packed or list(weight.contiguous().flatten(1).chunk(parts))
 
 
 def _pack_parts(weight: Tensor, parts: int) -> list[Tensor]:

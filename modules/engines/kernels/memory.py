@@ -14,7 +14,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_MIN_BYTES = 30 << 20
+_MIN_BYTES = (32 << 20) - (64 << 10)
+_HELD_BLOCKS = 16
 _BLOCK_ELEMENTS = 1 << 17
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 _scratch = threading.local()
@@ -39,11 +40,26 @@ def scratch(shape: Sequence[int]) -> Tensor:
     return _scratch.block[:count].view(*shape)
 
 
+def hold_heap() -> Tensor:
+    """While the result lives, glibc keeps freed memory for the next tensor, where it would give it back.
+
+    It gives back only what lies above the highest block in use. None of these is touched, so they cost no memory.
+    """
+    torch.empty(_MIN_BYTES, dtype=torch.uint8, device="cpu")  # Once such a block is freed, the next come from the heap.
+    blocks = [torch.empty(_MIN_BYTES - (1 << 20), dtype=torch.uint8, device="cpu") for _ in range(_HELD_BLOCKS)]
+    return blocks[-1]
+
+
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """`tensor`, with its axes lying in memory in `order`."""
     permuted = tensor.permute(*order) if order else tensor
     if permuted.is_contiguous():
         return tensor
+    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.nbytes < _MIN_BYTES:
+        if tuple(order) == (0, 2, 3, 1) and tensor.is_contiguous():
+            return _transposed(tensor, tensor.shape[1]).view(permuted.shape).permute(0, 3, 1, 2)
+        if tuple(order) == (0, 1, 2, 3) and tensor.is_contiguous(memory_format=torch.channels_last):
+            return _transposed(tensor.permute(0, 2, 3, 1), tensor.shape[2:].numel()).view(tensor.shape)
     result = empty(permuted.shape, tensor).permute([order.index(axis) for axis in range(len(order))])
     if not tensor.is_cpu or tensor.ndim != 4:
         return result.copy_(tensor)
@@ -52,3 +68,9 @@ def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     for target, source in zip(result.split(rows, 2), tensor.split(rows, 2), strict=True):
         target.copy_(source)
     return result
+
+
+def _transposed(matrices: Tensor, rows: int) -> Tensor:
+    """A channel shuffle is torch's one vectorised transposition: five times as fast as a copy."""
+    as_pixels = matrices.view(1, len(matrices), 1, -1).permute(0, 3, 1, 2)
+    return torch.native_channel_shuffle(as_pixels, rows).permute(0, 2, 3, 1).contiguous()

@@ -1,6 +1,8 @@
-"""oneDNN's matrix product. torch's default, MKL, is half as fast on AMD processors."""
+"""oneDNN's matrix product and convolution. torch's default product, MKL's, is half as fast on AMD processors."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 # glibc maps blocks over 32 MB afresh each time, and their page faults cost as much as the arithmetic.
 SCRATCH_ELEMENTS = 2 << 20
 _TYPICAL_ROWS = 1024
-_POST_OPERATORS = {
+POST_OPERATORS = {
     "none": ("none", ""),
     "gelu": ("gelu", "none"),
     "gelu_tanh": ("gelu", "tanh"),
@@ -19,7 +21,7 @@ _POST_OPERATORS = {
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
     """activation(x @ weight.T + bias). `weight` is packed, or has no gaps: those make it 500 times slower."""
-    name, algorithm = _POST_OPERATORS[activation]
+    name, algorithm = POST_OPERATORS[activation]
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, dense(bias), name, [], algorithm)
 
 
@@ -35,3 +37,17 @@ def dense(bias: Tensor | None) -> Tensor | None:
 
 def pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight.default(weight.contiguous(), _TYPICAL_ROWS)
+
+
+def convolve(x: Tensor, packed: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    operator = torch.ops.mkldnn._convolution_pointwise.default
+    return operator(x, packed, dense(bias), padding, stride, [1, 1], 1, "none", [], "")
+
+
+def pack_filters(weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    operator = torch.ops.mkldnn._reorder_convolution_weight.default
+    return operator(weight.contiguous(), padding, stride, [1, 1], 1, typical_image(weight))
+
+
+def typical_image(weight: Tensor) -> list[int]:
+    return [2, weight.shape[1], 64, 64]

@@ -9,6 +9,7 @@ import platform
 import sys
 from collections.abc import Callable
 
+from ...graph.precision import is_lowered
 from ...graph.program import Program
 from ..interface import Engine, Files, Runner
 
@@ -19,9 +20,7 @@ DTYPES = {"cpu": ("float32",), "cuda": ("float32", "float16")}
 
 class OneFlow(Engine):
     name = "oneflow"
-
-    def __init__(self) -> None:
-        self._import_error: str | None = None
+    repair = f"Repair it with: {INSTALL}"
 
     def missing(self, device_type: str) -> str | None:
         if importlib.util.find_spec("oneflow") is None:
@@ -30,20 +29,18 @@ class OneFlow(Engine):
             return f"OneFlow is not installed.{where} Install it with: {INSTALL}"
         if device_type not in DTYPES:
             return f"OneFlow runs on cpu and cuda, not on {device_type}. Choose the engine auto or aten."
-        return self._import_error
+        return None
 
     def has_work(self, program: Program) -> bool:
-        return any(spec.dtype in DTYPES.get(program.device.type, ()) for spec in program.inputs)
+        dtypes = DTYPES.get(program.device.type, ())
+        return not is_lowered(program) and any(spec.dtype in dtypes for spec in program.inputs)
 
     def version(self, program: Program) -> str:
         return _version()
 
     def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
-        try:
-            from .plans import PlannedProgram
-        except Exception as error:
-            self._import_error = f"OneFlow fails to import ({error}). Repair it with: {INSTALL}"
-            raise RuntimeError(self._import_error) from error
+        from .plans import PlannedProgram
+
         return PlannedProgram(program, on_plan)
 
     def release(self) -> None:

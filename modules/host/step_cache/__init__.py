@@ -1,0 +1,1 @@
+"""Skips a model's deep blocks on steps where their result can be forecast from earlier ones."""

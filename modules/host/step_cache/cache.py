@@ -1,0 +1,153 @@
+"""The step cache of one sampling run. It gives each model call to its stream, and checks that skipping is sound."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...runtime import check, status
+from ...runtime.settings import Settings
+from .forecast import Step, sample
+from .passage import Deviation, Passage
+from .spans import Span, find_spans
+from .stream import LEVELS, Stream
+
+MIN_STEPS = 7
+# Guidance magnifies a difference between conds, so later ones follow the first, within this multiple of the budget.
+_SLACK_AFTER_SKIP = {None: 1.0, True: 3.0, False: 0.0}
+_CONTROL_JUMP = 1.25
+_REPLAY_TOLERANCE = 0.02
+
+Control = dict[str, Any] | None
+Choose = Callable[[Tensor], list[Tensor] | None]
+
+
+class StepCache:
+    def __init__(self, settings: Settings, note: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._note = note
+        self._spans: dict[nn.Module, list[Span]] = {}
+        self._streams: dict[Any, Stream] = {}
+        self._sigma = math.nan
+        self._calls_at_sigma: collections.Counter[Any] = collections.Counter()
+        self._first_skipped: bool | None = None  # At this sigma.
+        self.skipped_steps = 0
+
+    def call(
+        self,
+        model: nn.Module,
+        apply: Callable[[Control], Tensor],
+        x: Tensor,
+        sigmas: Tensor,
+        control: Control,
+        options: dict[str, Any],
+    ) -> Tensor:
+        """`apply` runs the model and gives the denoised latent."""
+        if model not in self._spans:
+            self._spans[model] = find_spans(model)
+        sigma, schedule = float(sigmas.max()), options["sample_sigmas"].tolist() if "sample_sigmas" in options else []
+        if not self._settings.has_fixed_interval and len(schedule) <= MIN_STEPS:
+            self._note(f"step_cache skips nothing in a run of under {MIN_STEPS} steps")
+        elif not self._spans[model]:
+            self._note("step_cache finds no stack of blocks in this model")
+        elif sigma > 0 and not (stream := self._stream_for(sigma, x, control, options)).is_refused:
+
+            def run(choose: Choose) -> tuple[Passage, Tensor]:
+                passage = Passage(self._spans[model], stream.route, choose)
+                with passage.installed():
+                    return passage, apply(_copy(control))
+
+            return self._step(stream, run, x, sigma, schedule)
+        return apply(control)
+
+    def _step(
+        self, stream: Stream, run: Callable[[Choose], tuple[Passage, Tensor]], x: Tensor, sigma: float, schedule: Any
+    ) -> Tensor:
+        position, later = sample(x), [other for other in schedule if other < sigma * (1 - 1e-5)]
+        reach = abs(stream.sigma - sigma) / max(float(position.norm()), 1e-12)
+        pull = 1 - max(later, default=0.0) / sigma
+        stream.sigma = sigma
+        stream.is_on_schedule &= any(math.isclose(sigma, other, rel_tol=1e-5) for other in schedule)
+
+        def choose(probe: Tensor) -> list[Tensor] | None:
+            if self._settings.has_fixed_interval:
+                return stream.reuse(self._settings.cache_interval)
+            level, slack = LEVELS[self._settings.step_cache], _SLACK_AFTER_SKIP[self._first_skipped]
+            return stream.forecast(probe, reach, level, slack, steps_left=max(0, len(later) - 1))
+
+        try:
+            passage, denoised = run(choose)
+        except Deviation:
+            passage, denoised = run(lambda probe: None)
+        self._count(passage.was_skipped)
+        if passage.was_skipped:
+            assert passage.probe is not None
+            stream.skipped(passage.probe, denoised, pull)
+        if not passage.route.forms:  # Skipped by us, or whole by another cache.
+            return denoised
+        is_new_route = stream.route is None or stream.route.shapes() != passage.route.shapes()
+        stream.route = passage.route
+        if is_new_route:
+            stream.restart()
+        if passage.probe is None or denoised.shape != x.shape:
+            return self._refuse(stream, denoised)
+        step = Step(passage.probe, denoised.clone(), (position - sample(denoised)) / sigma)
+        owed = stream.ran(step, passage.results)
+        if is_new_route and not _replays(stream, run, step, sigma):
+            return self._refuse(stream, denoised)
+        return denoised if self._settings.has_fixed_interval else denoised + owed / pull
+
+    def _count(self, was_skipped: bool) -> None:
+        if self._first_skipped is None:
+            self._first_skipped = was_skipped
+            self.skipped_steps += was_skipped
+            status.count("skipped_steps", int(was_skipped))
+
+    def _refuse(self, stream: Stream, denoised: Tensor) -> Tensor:
+        stream.is_refused = True
+        stream.restart()
+        self._note("step_cache is off, since this model or a patch uses what lies between its blocks")
+        return denoised
+
+    def _stream_for(self, sigma: float, x: Tensor, control: Control, options: dict[str, Any]) -> Stream:
+        if sigma != self._sigma:
+            # One that missed a step is out of date, and holds memory.
+            self._streams = {key: s for key, s in self._streams.items() if s.sigma == self._sigma or s.is_refused}
+            self._sigma, self._first_skipped = sigma, None
+            self._calls_at_sigma.clear()
+        patches = options.get("patches") or {}, options.get("patches_replace") or {}
+        patch_counts = tuple((name, len(table)) for tables in patches for name, table in tables.items())
+        key = tuple(options.get("uuids", ())), x.shape, x.device, patch_counts
+        self._calls_at_sigma[key] += 1  # Tiles, context windows and extra guidance call again with the same conds.
+        numbered, size = (key, self._calls_at_sigma[key]), _size_of(control)
+        stream = self._streams.get(numbered)
+        # A ControlNet that starts or ends changes the deep blocks' result at once.
+        if stream is None or max(size, stream.control_size) > _CONTROL_JUMP * min(size, stream.control_size):
+            stream = self._streams[numbered] = Stream(sigma, size)
+        stream.control_size = size
+        return stream
+
+
+def _replays(stream: Stream, run: Callable[[Choose], tuple[Passage, Tensor]], step: Step, sigma: float) -> bool:
+    """Whether skipping, with the results that were just recorded, gives what running gave."""
+    try:
+        with check.same_noise(step.denoised.device):
+            passage, denoised = run(lambda probe: stream.forecaster.results())
+    except Deviation:
+        return False
+    error = sample(denoised - step.denoised).norm() / sigma
+    return passage.was_skipped and bool(error <= _REPLAY_TOLERANCE * step.slope.norm())
+
+
+def _copy(control: Control) -> Control:
+    """The UNet takes the residuals out of their lists, and a step may have to run twice."""
+    return control and {name: list(value) if type(value) is list else value for name, value in control.items()}
+
+
+def _size_of(control: Control) -> float:
+    groups = [group for group in (control or {}).values() if type(group) is list]
+    return float(sum(x.float().norm() for group in groups for x in group if isinstance(x, Tensor)))

@@ -1,0 +1,52 @@
+"""Whether a full cache and many sizes slow the start or the dispatch."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+from ..imports import import_pack
+from ..prompts import fresh_prompt
+from ..scenes import Speed, load, sample
+from ..server import Result, Server
+from .contenders import STOCK, header, row
+
+_USUAL_ENTRIES, _USUAL_SIZES = 200, 10
+_ROUNDS = 5
+
+
+def scale() -> None:
+    """A Flux so small that its step is mostly dispatch. Two servers take turns; each time is the least of five."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = [_filled(Path(folder, str(factor)), factor * _USUAL_ENTRIES) for factor in (1, 10)]
+        with STOCK.server(caches[0]) as usual, STOCK.server(caches[1]) as tenfold:
+            servers = {1: usual, 10: tenfold}
+            starts: dict[int, list[float]] = {factor: [] for factor in servers}
+            for _ in range(_ROUNDS + 1):  # The first round captures.
+                for factor, server in servers.items():
+                    server.restart()
+                    starts[factor].append(_run(server, steps=1).seconds)
+            for factor, server in servers.items():
+                for index in range(factor * _USUAL_SIZES):
+                    _run(server, steps=1, size=(48 + 16 * (index % 10), 48 + 16 * (index // 10)))
+            steps = [[_run(server, steps=60).step_seconds for server in servers.values()] for _ in range(_ROUNDS)]
+    header("entries", "sizes seen", "first prompt after a start, s", "step, ms")
+    for factor, times in zip(servers, zip(*steps, strict=True), strict=True):
+        row(factor * _USUAL_ENTRIES, factor * _USUAL_SIZES, min(starts[factor][1:]), 1000 * min(times))
+
+
+def _filled(folder: Path, count: int) -> str:
+    import_pack()
+    from comfyui_slipstream.modules.store import Store
+
+    store = Store(folder / "ours", max_bytes=1 << 40)
+    for index in range(count):
+        store.put(f"{index:032x}", os.urandom(20_000))
+    return str(folder)
+
+
+def _run(server: Server, steps: int, size: tuple[int, int] = (32, 32)) -> Result:
+    return server.run(
+        fresh_prompt(sample(Speed(engine="aten")(load("flux-small")), family="flux", size=size, steps=steps))
+    )
