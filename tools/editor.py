@@ -30,7 +30,7 @@ class Editor:
         self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
 
     def load_prompt(self, prompt: Prompt) -> None:
-        self.page.evaluate("prompt => app.loadApiJson(prompt, 'prompt')", prompt)
+        self.page.evaluate("prompt => { app.clean(); app.loadApiJson(prompt, 'prompt') }", prompt)
 
     def load_workflow(self, workflow: Any) -> None:
         self.page.evaluate("workflow => app.loadGraphData(workflow).then(() => {})", workflow)
@@ -59,17 +59,18 @@ class Editor:
             const depth = (node) => Math.max(-1, ...node.outputs.flatMap((_, slot) =>
               (node.getOutputNodes(slot) ?? []).map(depth))) + 1;
             const columns = Object.groupBy(app.rootGraph.nodes, depth);
-            let x = 0;
+            let [x, bottom] = [0, 0];
             for (const nodes of Object.values(columns).reverse()) {
               let y = 0;
               for (const node of nodes) {
                 node.setSize([Math.min(node.size[0], 330), Math.max(node.computeSize()[1], node.size[1])]);
                 node.pos = [x, y];
-                y += node.size[1] + 60;
+                y += (node.collapsed ? 0 : node.size[1]) + 60;
+                bottom = Math.max(bottom, y);
               }
               x += Math.max(...nodes.map((node) => node.size[0])) + 50;
             }
-            app.canvas.ds.scale = Math.min(1, (innerWidth - 110) / x);
+            app.canvas.ds.scale = Math.min(1, (innerWidth - 110) / x, (innerHeight - 200) / bottom);
             app.canvas.ds.offset = [90 / app.canvas.ds.scale, 170 / app.canvas.ds.scale];
             app.canvas.setDirty(true, true);
             }"""
@@ -84,7 +85,7 @@ def opened(server: Server) -> Iterator[Editor]:
         page = browser.new_page(
             viewport={"width": 1500, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
         )
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         editor = Editor(page, server)
         editor.reload()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import tempfile
 
 from PIL import Image, ImageOps
 
@@ -15,6 +14,11 @@ from .server import Server
 from .small import SAMPLES, api_twin
 
 _THUMBNAIL = (512, 512)
+_FOLDERS = {
+    **{"ckpt_name": "models/checkpoints", "unet_name": "models/diffusion_models", "vae_name": "models/vae"},
+    **{"lora_name": "models/loras", "control_net_name": "models/controlnet", "image": "input"},
+    **dict.fromkeys(("clip_name", "clip_name1", "clip_name2"), "models/text_encoders"),
+}
 _PREPARE = """() => {
   for (const widget of app.rootGraph.nodes.flatMap((node) => node.widgets ?? [])) {
     if (widget.name === "control_after_generate") widget.value = "fixed";
@@ -25,11 +29,14 @@ _PREPARE = """() => {
 
 
 def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        Server([], environment={"SLIPSTREAM_CACHE_DIR": cache}) as server,
-        editor.opened(server) as window,
-    ):
+    server = Server([], environment={"SLIPSTREAM_CACHE_DIR": ""})
+    # The editor marks a node red unless its file is there.
+    for inputs in (entry["inputs"] for name in SAMPLES for entry in api_twin(name).values()):
+        for key in [key for key in _FOLDERS if isinstance(inputs.get(key), str)]:
+            path = server.folder / _FOLDERS[key] / inputs[key]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (64, 64), "grey").save(path, "png")
+    with server, editor.opened(server) as window:
         for name in SAMPLES:
             _make_sample(window, name)
         _take_screenshot(window)
@@ -41,7 +48,7 @@ def _make_sample(window: editor.Editor, name: str) -> None:
     path = paths.PACK / f"workflows/{name}.json"
     path.write_text(json.dumps(window.page.evaluate(_PREPARE), indent=1) + "\n")
     window.page.wait_for_timeout(500)
-    shot = Image.open(io.BytesIO(window.page.screenshot(clip={"x": 70, "y": 120, "width": 1420, "height": 700})))
+    shot = Image.open(io.BytesIO(window.page.screenshot(clip={"x": 70, "y": 120, "width": 1420, "height": 720})))
     ImageOps.pad(shot.convert("RGB"), _THUMBNAIL, color=(20, 20, 20)).save(path.with_suffix(".jpg"), quality=80)
 
 

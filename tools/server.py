@@ -207,7 +207,7 @@ class Server:
                 ):
                     result.step_times.append(now - start)
                 elif kind == "executed":
-                    saved = [file for files in (data["output"] or {}).values() for file in files if "filename" in file]
+                    saved = [file for files in (data["output"] or {}).values() for file in files if type(file) is dict]
                     result.files += [
                         self.folder / file["type"] / file["subfolder"] / file["filename"] for file in saved
                     ]

@@ -2,7 +2,7 @@
 import { element, shape } from "./dom.js";
 
 const MAX_RUNS = 8;
-const [WIDTH, HEIGHT, GAP] = [600, 90, 8];
+const [WIDTH, HEIGHT, GAP] = [520, 90, 8];
 
 export function chart(allRuns) {
   const runs = allRuns.slice(-MAX_RUNS);
@@ -10,7 +10,8 @@ export function chart(allRuns) {
   // A first step may hold a compile, and would flatten the others.
   const later = runs.flatMap((run) => run.step_seconds.slice(run.step_seconds.length > 1 ? 1 : 0));
   const top = 1.15 * later.reduce((a, b) => Math.max(a, b), 1e-6);
-  const groups = runs.map((run, index) => bars(run, top, (index * WIDTH) / MAX_RUNS, WIDTH / MAX_RUNS - GAP));
+  const room = WIDTH / Math.max(3, runs.length);
+  const groups = runs.map((run, index) => bars(run, top, index * room, room - GAP));
   const attributes = { viewBox: `0 -14 ${WIDTH} ${HEIGHT + 44}`, role: "img", "aria-label": "Step times of recent runs" };
   return shape("svg", attributes, shape("text", { y: -4 }, `${seconds(top)} a step at the top`), ...groups);
 }

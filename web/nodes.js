@@ -13,7 +13,7 @@ export function decorate(node) {
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => HEIGHT };
   node.addDOMWidget("slipstream_state", "slipstream_state", box, options).serialize = false;
   for (const widget of node.widgets) {
-    widget.advanced = widget.options?.advanced; // Canvas nodes look here, and Vue nodes in the options.
+    if (widget.options?.advanced) foldOnCanvas(node, widget);
     if (widget.name === "engine" || widget.name === "enabled") redrawAfter(widget);
   }
   widgetOf(node, "engine").options.getOptionLabel = (name) => (problemWith(name) ? `${name} (unavailable)` : name);
@@ -33,6 +33,12 @@ export function showStates() {
     const [box, text] = [boxes.get(node), linesFor(node, activity.nodes[rank]).join("\n")];
     if (box.textContent !== text) box.textContent = text;
   }
+}
+
+// Vue nodes do it by themselves. The canvas adds 4 pixels to each widget.
+function foldOnCanvas(node, widget) {
+  widget.advanced = true;
+  widget.computeSize = () => [0, node.showAdvanced ? LiteGraph.NODE_WIDGET_HEIGHT : -4];
 }
 
 function linesFor(node, state) {

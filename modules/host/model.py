@@ -38,9 +38,9 @@ def watch_unloading(patcher: ModelPatcher) -> None:
 class _Sampling:
     """One run. Nothing of it is left for the next."""
 
-    def __init__(self, settings: Settings, node_id: str | None) -> None:
+    def __init__(self, settings: Settings, node_id: str | None, guider: Any) -> None:
         self.session = Session(settings, node_id)
-        self.cache = None if settings.step_cache == "off" else StepCache(settings, self.session.note)
+        self.cache = None if settings.step_cache == "off" else StepCache(settings, guider, self.session.note)
         self.step_start: float | None = None
 
     def end_step(self) -> None:
@@ -58,7 +58,7 @@ class _Wrappers:
     def sample(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         if compare.stands_aside():
             return executor(*args, **kwargs)
-        sampling = _Sampling(self._settings, self._node_id)
+        sampling = _Sampling(self._settings, self._node_id, executor.class_obj)
         # These options are this run's own copy.
         wrappers = executor.class_obj.model_options["transformer_options"]["wrappers"]
         if wrappers.get(WrappersMP.APPLY_MODEL, {}).pop(_TORCH_COMPILE_KEY, None):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import importlib.metadata
 import platform
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import nodes
 import torch
 from aiohttp import web
 
@@ -34,6 +36,10 @@ def connect() -> None:
     routes.delete("/slipstream/cache")(_handler(lambda: {"removed": len(_store().clear())}))
     routes.get("/slipstream/onediff")(_handler(onediff.missing_nodes))
     routes.post("/slipstream/onediff")(_plan_conversion)
+
+
+def serve_scripts(folder: Path) -> None:
+    nodes.EXTENSION_WEB_DIRS["comfyui-slipstream"] = str(folder)
 
 
 def _handler(read: Any) -> Any:

@@ -17,6 +17,8 @@ from .executable import ALWAYS_READY
 from .library import Variant
 from .run import Run, running
 
+# A first call this short is mostly set-up, so stock is timed once more.
+_COLD_SECONDS = 0.05
 _SLOWER = "it is no faster compiled at this size"
 
 
@@ -133,15 +135,18 @@ class Invocation:
         self._outputs = list(map(memory.in_order, outputs, self._capture.layouts))
 
     def _compare_with_stock(self, value: Any) -> tuple[Any, str | None]:
-        results = []
+        results, device = [], self._executable.program.device
         with running(None):
-            seconds = check.seconds_for(lambda: results.append(self._stock()), self._executable.program.device)
+            seconds = check.seconds_for(lambda: results.append(self._stock()), device)
         ours = [value, [self._outputs[output] for _, output in self._capture.mutated]]
         stock = [results[0], [self._call.inputs[written] for written, _ in self._capture.mutated]]
         flaw = check.difference(ours, stock, self._operands, self._variant.precision)
         if flaw is None:
             self._run.tally.first_uses[self._variant.source] += not self._variant.checked_engines
             self._variant.checked_engines.add(self._engine)
+            if seconds < _COLD_SECONDS:
+                with running(None), check.same_noise(device):
+                    seconds = min(seconds, check.seconds_for(self._stock, device))
             race = self._races[self._sizes] = check.Race(seconds)
             race.record(self._seconds)
         return results[0], flaw

@@ -24,8 +24,8 @@ def small_workflow(editor, name="sd15", **toggles):
     for entry in prompt.values():
         entry["inputs"] |= {"engine": "aten", **toggles} if "engine" in entry["inputs"] else {}
     editor.load_prompt(prompt)
+    editor.load_workflow(editor.page.evaluate("app.rootGraph.serialize()"))  # Only then does it get an id.
     editor.lay_out()
-    return prompt
 
 
 def click_widget(editor, name):
@@ -75,6 +75,11 @@ def test_flip_a_toggle_run_watch_the_panel_save_and_reload(editor):
     ]
     click_widget(editor, "step_cache")
     page.locator(".litemenu-entry", has_text="strong").click()
+    page.evaluate("void app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
+    page.get_by_role("dialog").get_by_role("textbox").fill("mine")
+    with page.expect_response(lambda response: "mine.json" in response.url and response.request.method == "POST"):
+        page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_have_count(0)
     editor.command(PANEL)
     assert editor.queue()["status"]["status_str"] == "success"
     expect(state(editor)).to_contain_text("on aten (100% compiled)")
@@ -93,10 +98,6 @@ def test_flip_a_toggle_run_watch_the_panel_save_and_reload(editor):
     expect(page.get_by_role("region", name="Cache")).to_contain_text("0 entries, 0 kB")
     editor.command(PANEL)
 
-    page.evaluate("void app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
-    page.get_by_role("dialog").get_by_role("textbox").fill("mine")
-    with page.expect_response(lambda response: "mine.json" in response.url and response.request.method == "POST"):
-        page.keyboard.press("Enter")
     page.wait_for_timeout(1500)
     editor.reload()
     expect(state(editor)).to_contain_text("Skipped the deep blocks in 0 of 2 steps")
@@ -134,6 +135,7 @@ def test_html_shows_as_text_and_a_missing_engine_names_its_fix(editor):
     editor.page.locator(".litemenu-entry", has_text="inductor (unavailable)").click()
     for place in (state(editor), editor.page.get_by_role("region", name="Engines")):
         expect(place).to_contain_text("<b>none</b> was not found. Install it")
+    assert inputs_of(editor, "SlipstreamModel")[0]["engine"] == "inductor"
     assert editor.page.locator(".slipstream-state *, .slipstream-panel b, img[src=x]").count() == 0
     editor.command(PANEL)
 

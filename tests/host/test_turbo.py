@@ -96,7 +96,7 @@ def test_no_state_leaks_between_runs(aten_judge, kind, scene):
         return scene(speed(trained(kind)), 1)
 
     def interrupt(event, data):
-        if event == "progress" and data["value"] == 6:
+        if event == "progress" and data["value"] >= 6:
             aten_judge.server.request("/interrupt", {})
 
     speed, stock = Speed(engine="aten", step_cache="strong", precision="8bit"), aten_judge.stock(x)
@@ -132,7 +132,8 @@ def test_swaps_with_both_toggles_equal_a_fresh_server(aten_judge, judge_for):
         aten_judge.server.gained()
         result, skipped = skipping(aten_judge, workflow, speed)
         compiles.append(aten_judge.server.gained().compiles)
-        assert skipped > 0 and all(relative_error(result, other) > 3e-3 for other in results)
+        assert skipped > 0, (len(results), aten_judge.result.node_texts[-2:])
+        assert all(relative_error(result, other) > 3e-3 for other in results)
         results.append(result)
     assert compiles[1:5] + compiles[6:8] + compiles[9:] == [0] * 7
     with Server([models.FOLDER]) as fresh:
@@ -144,8 +145,8 @@ def test_swaps_with_both_toggles_equal_a_fresh_server(aten_judge, judge_for):
 @pytest.mark.parametrize(
     "patch",
     [
-        lambda model: node("PerturbedAttentionGuidance", model=model, scale=3.0),
-        lambda model: node("SelfAttentionGuidance", model=model, scale=1.0, blur_sigma=2.0),
+        lambda model: node("PerturbedAttentionGuidance", model=model, scale=12.0),
+        lambda model: node("SelfAttentionGuidance", model=model, scale=3.0, blur_sigma=2.0),
         lambda model: node(
             "PatchModelAddDownscale", model=model, block_number=3, downscale_factor=2.0, start_percent=0.0,
             end_percent=0.35, downscale_after_skip=True, downscale_method="bicubic", upscale_method="bicubic",
@@ -163,6 +164,14 @@ def test_patches_stay_applied(aten_judge, patch):
     ours, skipped = skipping(aten_judge, workflow, Speed(engine="aten", step_cache="light"))
     unpatched = aten_judge.stock(lambda speed: draw(model, steps=20))
     assert skipped > 0 and psnr(ours, aten_judge.stock(workflow)) > psnr(ours, unpatched) + 6
+
+
+def test_a_chained_control_net_that_ends_restarts_the_history(aten_judge):
+    def workflow(speed, end):
+        loaded = node("ControlNetLoader", control_net_name=models.control_net(models.checkpoint("sd15-small")))
+        return sample(speed(load()), controlled(loaded, controlled(loaded), hint=1, end=end), size=(32, 32), steps=4)
+
+    assert [skipping(aten_judge, lambda s, end=end: workflow(s, end), EVERY_OTHER)[1] for end in (1.0, 0.2)] == [2, 1]
 
 
 def test_freeu_stays_applied(aten_judge):

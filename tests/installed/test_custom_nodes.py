@@ -24,7 +24,7 @@ def test_the_main_job_runs_and_no_engine_loads_before(source, tmp_path, way, nam
         shutil.unpack_archive(tmp_path / "pack.zip", server.pack)
     with server:
         scripts = [path for path in server.request("/extensions") if path.endswith("/slipstream.js")]
-        assert len(scripts) == 1
+        assert len(scripts) == 1 and server.request(scripts[0], method="HEAD") is None
         if os.path.exists("/proc"):
             assert "oneflow" not in Path(f"/proc/{server.process.pid}/maps").read_text()
         stock, ours = (

@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from ...runtime import check, status
 from ...runtime.settings import Settings
 from .forecast import Step, sample
-from .passage import Deviation, Passage
+from .passage import Choose, Deviation, Passage
 from .spans import Span, find_spans
 from .stream import LEVELS, Stream
 
 MIN_STEPS = 7
 # Guidance magnifies a difference between conds, so later ones follow the first, within this multiple of the budget.
 _SLACK_AFTER_SKIP = {None: 1.0, True: 3.0, False: 0.0}
-_CONTROL_JUMP = 1.25
 _REPLAY_TOLERANCE = 0.02
 
 Control = dict[str, Any] | None
-Choose = Callable[[Tensor], list[Tensor] | None]
+Run = Callable[..., tuple[Passage, Tensor]]
 
 
 class StepCache:
-    def __init__(self, settings: Settings, note: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, guider: Any, note: Callable[[str], None]) -> None:
+        self._guider = guider
         self._settings = settings
         self._note = note
         self._spans: dict[nn.Module, list[Span]] = {}
@@ -56,17 +56,15 @@ class StepCache:
             self._note("step_cache finds no stack of blocks in this model")
         elif sigma > 0 and not (stream := self._stream_for(sigma, x, control, options)).is_refused:
 
-            def run(choose: Choose) -> tuple[Passage, Tensor]:
-                passage = Passage(self._spans[model], stream.route, choose)
+            def run(choose: Choose, adds_input: bool = True) -> tuple[Passage, Tensor]:
+                passage = Passage(self._spans[model], stream.route, choose, adds_input)
                 with passage.installed():
                     return passage, apply(_copy(control))
 
             return self._step(stream, run, x, sigma, schedule)
         return apply(control)
 
-    def _step(
-        self, stream: Stream, run: Callable[[Choose], tuple[Passage, Tensor]], x: Tensor, sigma: float, schedule: Any
-    ) -> Tensor:
+    def _step(self, stream: Stream, run: Run, x: Tensor, sigma: float, schedule: Any) -> Tensor:
         position, later = sample(x), [other for other in schedule if other < sigma * (1 - 1e-5)]
         reach = abs(stream.sigma - sigma) / max(float(position.norm()), 1e-12)
         pull = 1 - max(later, default=0.0) / sigma
@@ -97,7 +95,7 @@ class StepCache:
             return self._refuse(stream, denoised)
         step = Step(passage.probe, denoised.clone(), (position - sample(denoised)) / sigma)
         owed = stream.ran(step, passage.results)
-        if is_new_route and not _replays(stream, run, step, sigma):
+        if is_new_route and not _replays(run, passage.outputs, step.denoised, x):
             return self._refuse(stream, denoised)
         return denoised if self._settings.has_fixed_interval else denoised + owed / pull
 
@@ -121,26 +119,22 @@ class StepCache:
             self._calls_at_sigma.clear()
         patches = options.get("patches") or {}, options.get("patches_replace") or {}
         patch_counts = tuple((name, len(table)) for tables in patches for name, table in tables.items())
-        key = tuple(options.get("uuids", ())), x.shape, x.device, patch_counts
-        self._calls_at_sigma[key] += 1  # Tiles, context windows and extra guidance call again with the same conds.
-        numbered, size = (key, self._calls_at_sigma[key]), _size_of(control)
-        stream = self._streams.get(numbered)
         # A ControlNet that starts or ends changes the deep blocks' result at once.
-        if stream is None or max(size, stream.control_size) > _CONTROL_JUMP * min(size, stream.control_size):
-            stream = self._streams[numbered] = Stream(sigma, size)
-        stream.control_size = size
-        return stream
+        controls = control is None, _active_controls(self._guider, sigma)
+        key = tuple(options.get("uuids", ())), x.shape, x.device, patch_counts, controls
+        self._calls_at_sigma[key] += 1  # Tiles, context windows and extra guidance call again with the same conds.
+        return self._streams.setdefault((key, self._calls_at_sigma[key]), Stream(sigma))
 
 
-def _replays(stream: Stream, run: Callable[[Choose], tuple[Passage, Tensor]], step: Step, sigma: float) -> bool:
-    """Whether skipping, with the results that were just recorded, gives what running gave."""
+def _replays(run: Run, outputs: list[Tensor], expected: Tensor, x: Tensor) -> bool:
+    """Whether skipping, with the very outputs that were just recorded, gives what running gave."""
     try:
-        with check.same_noise(step.denoised.device):
-            passage, denoised = run(lambda probe: stream.forecaster.results())
+        with check.same_noise(x.device):
+            passage, denoised = run(lambda probe: outputs, adds_input=False)
     except Deviation:
         return False
-    error = sample(denoised - step.denoised).norm() / sigma
-    return passage.was_skipped and bool(error <= _REPLAY_TOLERANCE * step.slope.norm())
+    scale = min(float(expected.norm()), float((x - expected).norm()))
+    return passage.was_skipped and float((denoised - expected).norm()) <= _REPLAY_TOLERANCE * scale
 
 
 def _copy(control: Control) -> Control:
@@ -148,6 +142,12 @@ def _copy(control: Control) -> Control:
     return control and {name: list(value) if type(value) is list else value for name, value in control.items()}
 
 
-def _size_of(control: Control) -> float:
-    groups = [group for group in (control or {}).values() if type(group) is list]
-    return float(sum(x.float().norm() for group in groups for x in group if isinstance(x, Tensor)))
+def _active_controls(guider: Any, sigma: float) -> tuple[bool, ...]:
+    found = []
+    for cond in (cond for conds in getattr(guider, "conds", {}).values() for cond in conds or ()):
+        control = cond.get("control")
+        while control is not None:
+            start, end = getattr(control, "timestep_range", None) or (math.inf, 0.0)
+            found.append(bool(end <= sigma <= start))
+            control = getattr(control, "previous_controlnet", None)
+    return tuple(found)

@@ -16,6 +16,9 @@ from ...runtime.run import current
 from .forecast import sample
 from .spans import Span
 
+# Gets the probe, and gives the spans' results if they are to be skipped.
+Choose = Callable[[Tensor], list[Tensor] | None]
+
 
 class Deviation(Exception):
     """The model takes another way than on the recorded steps."""
@@ -35,10 +38,8 @@ class Route:
 
 
 class Passage:
-    def __init__(
-        self, spans: Sequence[Span], known: Route | None, choose: Callable[[Tensor], list[Tensor] | None]
-    ) -> None:
-        """`choose` gets the probe, and gives the spans' results if they are to be skipped."""
+    def __init__(self, spans: Sequence[Span], known: Route | None, choose: Choose, adds_input: bool = True) -> None:
+        self._adds_input = adds_input
         self._spans = spans
         self._known = known
         self._choose = choose
@@ -46,7 +47,8 @@ class Passage:
         self._forecast: Iterator[Tensor] | None = None
         self.route = Route()
         self.probe: Tensor | None = None
-        self.results: list[Tensor] = []
+        self.results: list[Tensor] = []  # What each span added to its input. Only that is forecast.
+        self.outputs: list[Tensor] = []
 
     @property
     def was_skipped(self) -> bool:
@@ -88,7 +90,6 @@ class Passage:
         return self._known is not None and block in self._known.forms and self._known.forms[block][0] == shapes
 
     def _record(self, span: Span, outputs: list[Tensor]) -> None:
-        """Only what the span adds to its input is kept, and forecast."""
         entry = self._entries[span]
         known = self._known or Route()
         origins = known.origins.get(span) if known.shapes()[: len(self.route.forms)] == self.route.shapes() else None
@@ -96,6 +97,7 @@ class Passage:
         if span is next(iter(self._entries)):
             self.probe = _probe(entry, origins)
         for output, origin in zip(outputs, origins, strict=True):
+            self.outputs.append(output.clone())
             self.results.append(output - entry[origin] if origin is not None else output.clone())
         entry.clear()
 
@@ -112,7 +114,7 @@ class Passage:
             result, origin = next(forecast, None), next(origins, None)
             if result is None or result.shape != meta.shape:
                 raise Deviation
-            return result.add_(self._entries[span][origin]) if origin is not None else result
+            return result.add_(self._entries[span][origin]) if self._adds_input and origin is not None else result
 
         return pytree.tree_map_only(Tensor, foreseen, form)
 

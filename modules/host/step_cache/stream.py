@@ -21,9 +21,8 @@ LEVELS = {"light": Level(0.002, 2), "medium": Level(0.025, 4), "strong": Level(0
 
 
 class Stream:
-    def __init__(self, sigma: float, control_size: float) -> None:
+    def __init__(self, sigma: float) -> None:
         self.sigma = sigma
-        self.control_size = control_size
         self.is_refused = False
         self.route: Route | None = None
         self.forecaster = Forecaster()
