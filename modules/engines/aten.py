@@ -12,7 +12,7 @@ from ..graph.passes.aliasing import Aliases
 from ..graph.passes.nodes import arguments, replace
 from ..graph.program import Program
 from .interface import Engine, Files, Runner
-from .kernels import derived, upsample
+from .kernels import derived, memory, upsample
 from .kernels.norm import group_norm
 
 aten = torch.ops.aten
@@ -36,6 +36,7 @@ class Aten(Engine):
 
     def release(self) -> None:
         derived.release()
+        memory.release()
 
 
 def _reuse_memory(graph: fx.Graph) -> None:

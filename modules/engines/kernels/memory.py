@@ -6,8 +6,10 @@ glibc maps each block over 32 MB afresh, and touching it 4 kB at a time costs mo
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
+import sys
 import threading
 from collections.abc import Sequence
 
@@ -48,6 +50,13 @@ def hold_heap() -> Tensor:
     torch.empty(_MIN_BYTES, dtype=torch.uint8, device="cpu")  # Once such a block is freed, the next come from the heap.
     blocks = [torch.empty(_MIN_BYTES - (1 << 20), dtype=torch.uint8, device="cpu") for _ in range(_HELD_BLOCKS)]
     return blocks[-1]
+
+
+def release() -> None:
+    """glibc keeps freed memory that lies between blocks in use, unless it is asked."""
+    vars(_scratch).clear()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
