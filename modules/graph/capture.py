@@ -15,6 +15,7 @@ from .errors import KeepsState, Uncapturable
 from .passes.aliasing import Aliases, mark_copies
 from .passes.cleanup import remove_identities
 from .passes.mutation import return_mutated_inputs
+from .passes.nodes import memory_order
 from .program import IS_WEIGHT, Program
 from .standin import Placeholder, StandIns, Touched
 from .tracing import Tracer
@@ -92,7 +93,7 @@ def capture(
     mutated = return_mutated_inputs(graph)
     _refuse_returned_views(graph)
     outputs = graph.output_node().args[0]
-    layouts = [_memory_order(node.meta["val"]) for node in outputs]  # type: ignore[union-attr]
+    layouts = [memory_order(node.meta["val"]) for node in outputs]  # type: ignore[union-attr]
     with tracer.computing_shapes():
         passes.rewrite(graph)
     used = _drop_unused_inputs(graph)
@@ -174,8 +175,3 @@ def _drop_unused_inputs(graph: fx.Graph) -> list[int]:
         if not node.users:
             graph.erase_node(node)
     return [index for index, node in enumerate(placeholders) if node.users]
-
-
-def _memory_order(tensor: torch.Tensor) -> list[int]:
-    strides = [stride if isinstance(stride, int) else stride.node.hint for stride in tensor.stride()]
-    return sorted(range(tensor.ndim), key=lambda axis: -strides[axis])

@@ -19,6 +19,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ...graph.passes.aliasing import Aliases
+from ...graph.passes.nodes import memory_order
 from ...graph.program import Program
 from ..interface import OutsideGuards
 from . import lowering
@@ -195,5 +196,5 @@ def _copy(tensor: torch.Tensor, layout: torch.Tensor | None) -> torch.Tensor:
     """With its axes in the memory order of `layout`."""
     if layout is None:
         return tensor.clone()
-    order = sorted(range(tensor.ndim), key=layout.stride().__getitem__, reverse=True)
+    order = memory_order(layout)
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

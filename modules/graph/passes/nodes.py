@@ -43,6 +43,12 @@ def same_shape(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.ndim == second.ndim and all(map(same_size, first.shape, second.shape))
 
 
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes, outermost first."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint for stride in tensor.stride()]
+    return sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
+
+
 def replace(node: fx.Node, target: Any, *args: Any) -> fx.Node:
     """Compute `node`'s value by another call, in its place."""
     node.target, node.args, node.kwargs = target, args, {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ class StepCache:
         self._sigma = math.nan
         self._calls_at_sigma: collections.Counter[Any] = collections.Counter()
         self._first_skipped: bool | None = None  # At this sigma.
+        self._lock = threading.Lock()  # With several GPUs, each cond has its own thread.
         self.skipped_steps = 0
 
     def call(
@@ -56,15 +58,15 @@ class StepCache:
             self._note("step_cache finds no stack of blocks in this model")
         elif sigma > 0 and not (stream := self._stream_for(sigma, x, control, options)).is_refused:
 
-            def run(choose: Choose, adds_input: bool = True) -> tuple[Passage, Tensor]:
-                passage = Passage(self._spans[model], stream.route, choose, adds_input)
+            def run(choose: Choose, replayed: Passage | None = None) -> tuple[Passage, Tensor]:
+                passage = Passage(self._spans[model], stream.route, choose, replayed)
                 with passage.installed():
                     return passage, apply(_copy(control))
 
-            return self._step(stream, run, x, sigma, schedule)
+            return self._step(stream, run, x, sigma, schedule, self._spans[model])
         return apply(control)
 
-    def _step(self, stream: Stream, run: Run, x: Tensor, sigma: float, schedule: Any) -> Tensor:
+    def _step(self, stream: Stream, run: Run, x: Tensor, sigma: float, schedule: Any, spans: list[Span]) -> Tensor:
         position, later = sample(x), [other for other in schedule if other < sigma * (1 - 1e-5)]
         reach = abs(stream.sigma - sigma) / max(float(position.norm()), 1e-12)
         pull = 1 - max(later, default=0.0) / sigma
@@ -92,45 +94,51 @@ class StepCache:
         if is_new_route:
             stream.restart()
         if passage.probe is None or denoised.shape != x.shape:
-            return self._refuse(stream, denoised)
+            return self._refuse(stream, spans, denoised)
         step = Step(passage.probe, denoised.clone(), (position - sample(denoised)) / sigma)
         owed = stream.ran(step, passage.results)
-        if is_new_route and not _replays(run, passage.outputs, step.denoised, x):
-            return self._refuse(stream, denoised)
+        if is_new_route and not _replays(run, passage, step.denoised, x):
+            return self._refuse(stream, spans, denoised)
         return denoised if self._settings.has_fixed_interval else denoised + owed / pull
 
     def _count(self, was_skipped: bool) -> None:
-        if self._first_skipped is None:
-            self._first_skipped = was_skipped
-            self.skipped_steps += was_skipped
-            status.count("skipped_steps", int(was_skipped))
+        with self._lock:
+            if self._first_skipped is None:
+                self._first_skipped = was_skipped
+                self.skipped_steps += was_skipped
+                status.count("skipped_steps", int(was_skipped))
 
-    def _refuse(self, stream: Stream, denoised: Tensor) -> Tensor:
-        stream.is_refused = True
+    def _refuse(self, stream: Stream, spans: list[Span], denoised: Tensor) -> Tensor:
         stream.restart()
-        self._note("step_cache is off, since this model or a patch uses what lies between its blocks")
+        if len(spans) > 1:  # A later stack may be an adapter's, woven into the first.
+            spans.pop()
+            self._streams.clear()
+        else:
+            stream.is_refused = True
+            self._note("step_cache is off, since this model or a patch uses what lies between its blocks")
         return denoised
 
     def _stream_for(self, sigma: float, x: Tensor, control: Control, options: dict[str, Any]) -> Stream:
-        if sigma != self._sigma:
-            # One that missed a step is out of date, and holds memory.
-            self._streams = {key: s for key, s in self._streams.items() if s.sigma == self._sigma or s.is_refused}
-            self._sigma, self._first_skipped = sigma, None
-            self._calls_at_sigma.clear()
-        patches = options.get("patches") or {}, options.get("patches_replace") or {}
-        patch_counts = tuple((name, len(table)) for tables in patches for name, table in tables.items())
-        # A ControlNet that starts or ends changes the deep blocks' result at once.
-        controls = control is None, _active_controls(self._guider, sigma)
-        key = tuple(options.get("uuids", ())), x.shape, x.device, patch_counts, controls
-        self._calls_at_sigma[key] += 1  # Tiles, context windows and extra guidance call again with the same conds.
-        return self._streams.setdefault((key, self._calls_at_sigma[key]), Stream(sigma))
+        with self._lock:
+            if sigma != self._sigma:
+                # One that missed a step is out of date, and holds memory.
+                self._streams = {key: s for key, s in self._streams.items() if s.sigma == self._sigma or s.is_refused}
+                self._sigma, self._first_skipped = sigma, None
+                self._calls_at_sigma.clear()
+            patches = options.get("patches") or {}, options.get("patches_replace") or {}
+            patch_counts = tuple((name, len(table)) for tables in patches for name, table in tables.items())
+            # A ControlNet that starts or ends changes the deep blocks' result at once.
+            controls = control is None, _active_controls(self._guider, sigma)
+            key = tuple(options.get("uuids", ())), x.shape, x.device, patch_counts, controls
+            self._calls_at_sigma[key] += 1  # Tiles, context windows and extra guidance call again with the same conds.
+            return self._streams.setdefault((key, self._calls_at_sigma[key]), Stream(sigma))
 
 
-def _replays(run: Run, outputs: list[Tensor], expected: Tensor, x: Tensor) -> bool:
+def _replays(run: Run, recorded: Passage, expected: Tensor, x: Tensor) -> bool:
     """Whether skipping, with the very outputs that were just recorded, gives what running gave."""
     try:
         with check.same_noise(x.device):
-            passage, denoised = run(lambda probe: outputs, adds_input=False)
+            passage, denoised = run(lambda probe: recorded.outputs, recorded)
     except Deviation:
         return False
     scale = min(float(expected.norm()), float((x - expected).norm()))

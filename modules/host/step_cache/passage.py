@@ -38,8 +38,10 @@ class Route:
 
 
 class Passage:
-    def __init__(self, spans: Sequence[Span], known: Route | None, choose: Choose, adds_input: bool = True) -> None:
-        self._adds_input = adds_input
+    def __init__(
+        self, spans: Sequence[Span], known: Route | None, choose: Choose, replayed: Passage | None = None
+    ) -> None:
+        self._bases = iter(replayed.bases if replayed else ())
         self._spans = spans
         self._known = known
         self._choose = choose
@@ -48,7 +50,9 @@ class Passage:
         self.route = Route()
         self.probe: Tensor | None = None
         self.results: list[Tensor] = []  # What each span added to its input. Only that is forecast.
+        # For a replay, which must be free of rounding: the outputs, and the inputs that they continue.
         self.outputs: list[Tensor] = []
+        self.bases: list[Tensor | None] = []
 
     @property
     def was_skipped(self) -> bool:
@@ -97,8 +101,10 @@ class Passage:
         if span is next(iter(self._entries)):
             self.probe = _probe(entry, origins)
         for output, origin in zip(outputs, origins, strict=True):
+            base = None if origin is None else entry[origin]
             self.outputs.append(output.clone())
-            self.results.append(output - entry[origin] if origin is not None else output.clone())
+            self.bases.append(base)
+            self.results.append(output.clone() if base is None else output - base)
         entry.clear()
 
     def _skip(self, span: Span, block: nn.Module, shapes: list[torch.Size], arguments: list[Tensor]) -> Any:
@@ -114,7 +120,11 @@ class Passage:
             result, origin = next(forecast, None), next(origins, None)
             if result is None or result.shape != meta.shape:
                 raise Deviation
-            return result.add_(self._entries[span][origin]) if self._adds_input and origin is not None else result
+            base = next(self._bases, None)
+            if origin is None:
+                return result
+            entry = self._entries[span][origin]
+            return result.add_(entry if base is None else entry - base)
 
         return pytree.tree_map_only(Tensor, foreseen, form)
 
@@ -135,7 +145,8 @@ class _Gate(OwnCall):
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    return [value for value in values if isinstance(value, Tensor)]
+    flat = (item for value in values for item in (value if type(value) in (tuple, list) else [value]))
+    return [item for item in flat if isinstance(item, Tensor)]
 
 
 def _origin(output: Tensor, arguments: list[Tensor]) -> int | None:
