@@ -28,6 +28,7 @@ _EDITS: dict[str, list[Any]] = {
     "size": [(32, 32, 1, 77), (64, 48, 1, 77), (48, 64, 2, 77), (72, 40, 1, 154)],
     "toggles": [{"enabled": True}, {"engine": "aten"}, {"enabled": False}, {"step_cache": "strong"}],
 }
+_FIRST_STATE = {name: choices[0] for name, choices in _EDITS.items()}
 _ACTIONS = ("cancel", "free")
 
 
@@ -44,6 +45,8 @@ def main() -> int:
             memory = []
             for count, error in enumerate(edit(server, options.edits, options.seed), 1):
                 if count % 100 == 0:
+                    # The same prompt before each reading, so that they can be compared.
+                    server.run(fresh_prompt(_workflow(Speed(engine="aten"), _FIRST_STATE)))
                     memory.append(resting_memory(server))
                     growth = memory[-1] / memory[0] - 1
                     print(
@@ -56,7 +59,7 @@ def main() -> int:
 
 def edit(server: Server, count: int, seed: int) -> Iterator[float]:
     """Yields the largest error so far after each edit. Raises on a mismatch."""
-    chance, state = random.Random(seed), {name: choices[0] for name, choices in _EDITS.items()}
+    chance, state = random.Random(seed), dict(_FIRST_STATE)
     stock: dict[str, torch.Tensor] = {}
     worst = 0.0
     for _ in range(count):
@@ -89,6 +92,7 @@ def edit(server: Server, count: int, seed: int) -> Iterator[float]:
 
 def resting_memory(server: Server) -> int:
     server.free()
+    time.sleep(3)  # Slipstream gives memory back a moment later.
     return server.process.memory_info().rss
 
 

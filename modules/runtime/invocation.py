@@ -62,10 +62,11 @@ class Invocation:
         for engine, reason in [*self._executable.failures.items(), *status.broken_engines.items()]:
             if self._run.settings.engine in ("auto", engine):
                 self._run.report(engine if engine in status.broken_engines else self._name, reason, is_failure=True)
-        self._is_auto = self._run.settings.engine == "auto"
+        # Timing is noisy, and `wait` promises repeatable bits.
+        self._may_lose = self._run.settings.engine == "auto" and self._run.settings.first_run != "wait"
         self._races = self._variant.races.setdefault(self._engine, {})
         self._race = self._races.get(self._sizes)
-        if self._is_auto and self._race is not None and self._race.is_lost:
+        if self._may_lose and self._race is not None and self._race.is_lost:
             raise AsStock(_SLOWER, is_failure=False, with_layers=True)
         try:
             try:
@@ -121,7 +122,7 @@ class Invocation:
             self._compute()
 
     def _needs_race(self) -> bool:
-        return self._is_auto and self._race is None and any(race.is_lost for race in self._races.values())
+        return self._may_lose and self._race is None and any(race.is_lost for race in self._races.values())
 
     def _compute(self) -> None:
         specs = self._executable.program.inputs

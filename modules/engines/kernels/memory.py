@@ -18,6 +18,7 @@ from torch import Tensor
 
 _MIN_BYTES = (32 << 20) - (64 << 10)
 _HELD_BLOCKS = 16
+_TRIM_SECONDS = 2.0
 _BLOCK_ELEMENTS = 1 << 17
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 _scratch = threading.local()
@@ -56,7 +57,9 @@ def release() -> None:
     """glibc keeps freed memory that lies between blocks in use, unless it is asked."""
     vars(_scratch).clear()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+        trim = threading.Timer(_TRIM_SECONDS, libc.malloc_trim, [0])  # By then the host has dropped the model too.
+        trim.daemon = True
+        trim.start()
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
