@@ -22,6 +22,7 @@ Runner = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 class Engine:
     name: str
+    can_crash = False  # While it runs a program, and so take its process down.
     repair = "Reinstall torch"  # The advice for an engine that is installed but fails on any graph.
 
     def missing(self, device_type: str) -> str | None:

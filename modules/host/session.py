@@ -19,6 +19,7 @@ from ..engines import ENGINES
 from ..engines.kernels import memory
 from ..graph.blueprint import Structure
 from ..runtime import status
+from ..runtime.resident import resident
 from ..runtime.run import Host, Run
 from ..runtime.settings import Settings
 from ..runtime.tree import Tree
@@ -111,6 +112,7 @@ def release_on_unload(patcher: Any, weights_were_unloaded: bool) -> None:
         if not tree.watch.holds():  # It would keep alive the modules that a pack has taken out again.
             del _trees[model]
     if weights_were_unloaded:
+        resident.release()
         for engine in ENGINES.values():
             engine.release()
 

@@ -15,6 +15,7 @@ from ..graph.program import Program
 from ..store import Store
 from . import health, status, versions
 from .background import Job, background
+from .resident import is_needed, resident
 from .settings import compile_seconds
 from .worker import Worker, WorkerCrash, WorkerError
 
@@ -54,6 +55,8 @@ class Executable:
         return name if name in self._usable() and name in self._files else ALWAYS_READY
 
     def runner(self, name: str) -> Runner:
+        if self._runs_apart(name):
+            return functools.partial(resident.run, name, self.program)
         if name not in self._runners:
             on_plan = functools.partial(status.count, "plans")
             self._runners[name] = ENGINES[name].load(self.program, self._files[name], on_plan)
@@ -69,6 +72,9 @@ class Executable:
             if name == ALWAYS_READY
             or (suits_worker and not engine.missing(self.program.device.type) and engine.has_work(self.program))
         ]
+
+    def _runs_apart(self, name: str) -> bool:
+        return is_needed(ENGINES[name].can_crash, self.program.device)
 
     def _usable(self) -> list[str]:
         return [name for name in self._candidates if name not in self.failures and name not in status.broken_engines]
@@ -120,10 +126,13 @@ class Executable:
                 self._attempt(name, "could not compile it", build, worker)
 
     def _rehearse(self, name: str, shapes: Shapes, worker: Worker) -> None:
-        """An engine that builds inside the server does so in the worker first, where an abort costs nothing."""
+        """An engine that builds as it runs does so in a child process first, where an abort costs nothing."""
 
         def rehearse() -> None:
-            worker.measure(name, self.program, shapes, {}, to_beat=0)
+            if self._runs_apart(name):
+                resident.prepare(name, self.program, shapes)
+            else:
+                worker.measure(name, self.program, shapes, {}, to_beat=0)
             self._files[name] = {}
 
         self._attempt(name, "could not build it", rehearse, worker)

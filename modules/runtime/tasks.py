@@ -1,7 +1,8 @@
-"""What the child process does: compile a program, or time it on made-up inputs of the real sizes."""
+"""What a child process does: compile a program, time it on made-up inputs of the real sizes, or run it."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import math
 from typing import Any
@@ -9,24 +10,29 @@ from typing import Any
 import torch
 
 from ..engines import ENGINES
-from ..engines.interface import OutsideGuards, Runner, Shapes
+from ..engines.interface import Engine, OutsideGuards, Runner, Shapes
 from ..graph.program import Program
+from . import exchange
 from .check import seconds_for
 from .status import describe_error
 from .worker import decode_files, encode_files
 
 _TIMED_CALLS = 5
 _HOPELESS = 1.5
+_runners: dict[str, Runner] = {}
+_new_plans: list[None] = []
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         torch.set_num_threads(request["threads"])
-        engine, program = ENGINES[request["engine"]], Program.from_json(request["program"])
-        for library in program.libraries:
+        engine, program = ENGINES[request["engine"]], request["program"] and Program.from_json(request["program"])
+        for library in program.libraries if program else ():
             importlib.import_module(library)
         if request["task"] == "build":
             return {"result": encode_files(engine.build(program, request["shapes"]))}
+        if request["task"] == "run":
+            return {"result": _run(engine, program, request["digest"], request["inputs"], request["outputs"])}
         runner = engine.load(program, decode_files(request["files"]), lambda: None)
         try:
             to_beat = math.inf if request["to_beat"] is None else request["to_beat"]
@@ -38,16 +44,25 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
 
 
 @torch.inference_mode()
+def _run(engine: Engine, program: Program, digest: str, inputs: Any, outputs: str | None) -> dict[str, Any]:
+    """Without a place for `outputs`, `inputs` are only shapes."""
+    if digest not in _runners:
+        _runners[digest] = engine.load(program, {}, lambda: _new_plans.append(None))
+    _new_plans.clear()
+    parcel = None
+    with contextlib.suppress(OutsideGuards):
+        if outputs is None:
+            _runners[digest](_made_up(program, inputs))
+        else:
+            *tensors, noise = exchange.get(inputs)
+            torch.set_rng_state(noise.clone())
+            parcel = exchange.put([*_runners[digest](tensors), torch.get_rng_state()], outputs)
+    return {"outputs": parcel, "plans": len(_new_plans)}
+
+
+@torch.inference_mode()
 def _measure(runner: Runner, program: Program, shapes: Shapes, to_beat: float) -> float | None:
-    inputs = []
-    for spec, shape in zip(program.inputs, shapes, strict=True):
-        tensor = torch.empty(
-            shape, dtype=getattr(torch, spec.dtype), device=spec.device, memory_format=spec.memory_format
-        )
-        # Values of a real model's size, because the attention kernel's path depends on them.
-        spread = math.prod(shape[1:]) ** -0.5 if spec.is_weight and tensor.numel() else 1.0
-        tensor.copy_(torch.randn(shape, device=spec.device) * (spread if tensor.is_floating_point() else 0))
-        inputs.append(torch.nn.Parameter(tensor, requires_grad=False) if spec.is_weight else tensor)
+    inputs = _made_up(program, shapes)
     try:
         runner(inputs)
     except OutsideGuards:
@@ -58,3 +73,16 @@ def _measure(runner: Runner, program: Program, shapes: Shapes, to_beat: float) -
         if best > to_beat * _HOPELESS:
             break
     return best
+
+
+def _made_up(program: Program, shapes: Shapes) -> list[torch.Tensor]:
+    inputs = []
+    for spec, shape in zip(program.inputs, shapes, strict=True):
+        tensor = torch.empty(
+            shape, dtype=getattr(torch, spec.dtype), device=spec.device, memory_format=spec.memory_format
+        )
+        # Values of a real model's size, because the attention kernel's path depends on them.
+        spread = math.prod(shape[1:]) ** -0.5 if spec.is_weight and tensor.numel() else 1.0
+        tensor.copy_(torch.randn(shape, device=spec.device) * (spread if tensor.is_floating_point() else 0))
+        inputs.append(torch.nn.Parameter(tensor, requires_grad=False) if spec.is_weight else tensor)
+    return inputs

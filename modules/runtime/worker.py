@@ -1,4 +1,4 @@
-"""Talks to the child process that compiles and times programs. A crash there cannot reach the server."""
+"""Talks to a child process that compiles, times or runs programs. A crash there cannot reach the server."""
 
 from __future__ import annotations
 
@@ -32,8 +32,14 @@ class WorkerCrash(WorkerError):
     pass
 
 
+class WorkerTimeout(WorkerError):
+    pass
+
+
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, is_urgent: bool = False) -> None:
+        self._is_urgent = is_urgent
+        self._known: set[str] = set()  # The programs that this process has loaded.
         self._process: subprocess.Popen[str] | None = None
         self._log: IO[bytes] | None = None
 
@@ -53,7 +59,16 @@ class Worker:
             to_beat=to_beat,
         )
 
+    def run(self, engine: str, program: Program, inputs: Any, outputs: str | None) -> dict[str, Any]:
+        given = None if outputs and program.digest in self._known else program.to_json()
+        answer = self._ask(
+            task="run", engine=engine, program=given, digest=program.digest, inputs=inputs, outputs=outputs
+        )
+        self._known.add(program.digest)
+        return answer
+
     def stop(self) -> None:
+        self._known.clear()
         process, self._process = self._process, None
         if process is not None:
             kill_family(process.pid)
@@ -79,7 +94,7 @@ class Worker:
             last_words = self._last_words()
             self.stop()
             if time.monotonic() >= deadline:
-                raise WorkerError(f"it took more than {compile_seconds():g} s") from None
+                raise WorkerTimeout(f"it took more than {compile_seconds():g} s") from None
             raise WorkerCrash(f"its process ended: {last_words or 'no message'}") from None
         finally:
             watchdog.cancel()
@@ -94,7 +109,7 @@ class Worker:
         command = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
         environment = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         return subprocess.Popen(
-            [*command, str(_SCRIPT)],
+            [*command, str(_SCRIPT), *(["--urgent"] if self._is_urgent else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -17,7 +17,8 @@ import psutil
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Libraries print.
-    psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS if sys.platform == "win32" else 19)
+    if "--urgent" not in sys.argv:
+        psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS if sys.platform == "win32" else 19)
     requests: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
 

@@ -39,6 +39,24 @@ def test_a_broken_oneflow(tmp_path, judge_for, fault, cause):
     assert tries.read_text() == "xx", "one graph, and one trivial graph to tell whose fault it is"
 
 
+def test_oneflow_crashing_in_the_middle_of_a_run_changes_nothing(server, judge_for, oneflow):
+    def kill_it(kind, data):
+        for child in server.process.children() if kind == "progress" and not killed else ():
+            if "--urgent" in child.cmdline():
+                child.kill()
+                killed.append(child)
+
+    def workflow(speed):
+        return sample(speed(load("flux-small")), family="flux", size=(32, 32), steps=40)
+
+    judge, killed = judge_for(server, "oneflow"), []
+    judge.matches(flux)
+    result = server.run(judge.prompt(workflow, judge.speed), kill_it)
+    gain = server.gained()
+    assert killed and gain.plans > 0 and gain.calls["oneflow"] > 0 and not gain.fallbacks
+    assert relative_error(result.tensors(), judge.stock(workflow)) < 1e-4
+
+
 @pytest.mark.skipif(os.name != "posix", reason="its compiler is a shell script")
 def test_a_compiler_that_hangs(tmp_path, judge_for):
     compiler = tmp_path / "compiler"

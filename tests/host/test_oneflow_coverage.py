@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 
+from comfyui_slipstream.modules.engines import ENGINES
 from tools.architectures import ARCHITECTURES
 from tools.imports import import_host
 
@@ -35,6 +36,7 @@ def test_a_named_family_runs_on_oneflow(plans, gained, monkeypatch, name):
     from comfyui_slipstream.modules.runtime.settings import Settings
 
     monkeypatch.setattr(plans, "_SPARE_MEMORY", 0)  # An evicted plan would hide its operators.
+    monkeypatch.setattr(ENGINES["oneflow"], "can_crash", False)  # In this process, to see its plans.
     entry = ARCHITECTURES[name]
     model = entry.build()
     with torch.inference_mode():

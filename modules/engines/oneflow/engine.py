@@ -20,6 +20,7 @@ DTYPES = {"cpu": ("float32",), "cuda": ("float32", "float16")}
 
 class OneFlow(Engine):
     name = "oneflow"
+    can_crash = True
     repair = f"Repair it with: {INSTALL}"
 
     def missing(self, device_type: str) -> str | None:
