@@ -15,6 +15,8 @@ _SCHEMAS = {
     " Tensor weight_out, Tensor? bias_out, Tensor? residual",
     # conv2d(x) + residual, in channels-last layout.
     "conv2d": "Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, Tensor? residual",
+    # A 3x3 conv2d with padding 1, of x enlarged by nearest neighbours. In channels-last layout.
+    "enlarged_conv2d": "Tensor x, Tensor weight, Tensor? bias, SymInt height, SymInt width",
     # Unmasked attention over [batch, heads, length, width], laid out as [batch, length, heads, width].
     "attention": "Tensor query, Tensor key, Tensor value, float? scale",
 }
@@ -37,12 +39,16 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Any, stride: list[int], padding: li
     return x.new_empty((x.shape[0], *conv2d_size(x, weight, stride, padding), weight.shape[0])).permute(0, 3, 1, 2)
 
 
+def _enlarged_conv2d(x: Tensor, weight: Tensor, bias: Any, height: int, width: int, **_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], height, width, weight.shape[0])).permute(0, 3, 1, 2)
+
+
 def _attention(query: Tensor, key: Tensor, value: Tensor, scale: Any, **__: Any) -> Tensor:
     batch, heads, length, _ = query.shape
     return query.new_empty((batch, length, heads, value.shape[3])).transpose(1, 2)
 
 
-_SHAPE_RULES: list[Any] = [_linear, _feed_forward, _conv2d, _attention]
+_SHAPE_RULES: list[Any] = [_linear, _feed_forward, _conv2d, _enlarged_conv2d, _attention]
 # The pack may be imported twice, from custom_nodes and from pip, but an operator is defined once.
 library = None if hasattr(torch.ops.slipstream, "linear") else torch.library.Library("slipstream", "FRAGMENT")
 if library is not None:

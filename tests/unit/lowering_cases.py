@@ -277,6 +277,11 @@ def _(d):
     return x, *first, d.choice(ACTIVATIONS[1:]), gated, *second, d.maybe(d.tensor(*x.shape[:-1], height))
 
 
+@case("slipstream.enlarged_conv2d.default")
+def _(d):
+    return d.tensor(2, 3, 4, 5), d.tensor(4, 3, 3, 3), d.maybe(d.tensor(4)), d.randint(4, 9), d.randint(5, 11)
+
+
 @case("slipstream.conv2d.default")
 def _(d):
     given = convolution(d, 2, dilated=False)

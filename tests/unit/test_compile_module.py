@@ -157,7 +157,7 @@ class Tripling(nn.Module):
 def test_an_operator_that_the_worker_cannot_import(engine, gained):
     x = torch.randn(3, 4)
     torch.testing.assert_close(compile_module(Tripling(), engine)(x), Tripling()(x))
-    assert gained().calls["aten" if engine == "inductor" else engine] == 1
+    assert gained().calls["aten"] == 1
 
 
 def test_bad_arguments_are_named():

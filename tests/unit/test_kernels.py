@@ -81,6 +81,15 @@ def test_conv2d(batch, channels, height, width, geometry, has_extras, strided):
     assert_close(result, expected + (residual if has_extras else 0))
 
 
+@given(st.integers(1, 3), st.integers(6, 13), st.integers(6, 13), st.sampled_from([0, 0, 0, 1]), st.booleans())
+def test_convolving_an_enlarged_image(batch, height, width, odd, has_bias):
+    x, kernel, bias = torch.randn(batch, 6, height, width), weight(5, 6, 3, 3), torch.randn(5) if has_bias else None
+    size = 2 * height - odd, 2 * width
+    result = ours.enlarged_conv2d(x, kernel, bias, *size)
+    assert result.is_contiguous(memory_format=torch.channels_last)
+    assert_close(result, functional.conv2d(*doubled(functional.interpolate(x, size), kernel, bias), padding=1))
+
+
 @given(st.integers(1, 3), st.integers(1, 23), st.integers(1, 23))
 def test_winograd_at_any_edge(batch, height, width):
     x, kernel = torch.randn(batch, 6, height, width), weight(5, 6, 3, 3)

@@ -85,3 +85,17 @@ def test_a_gated_feed_forward_with_its_residual_is_one_operator():
     module, x = Gated(), torch.randn(2, 5, 8)
     assert operators(module, x) == ["slipstream.feed_forward"]
     torch.testing.assert_close(compile_module(module, "aten")(x), module(x))
+
+
+class Enlarging(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(functional.interpolate(x, (2 * x.shape[2], 2 * x.shape[3]))).tanh()
+
+
+def test_upsampling_is_folded_into_the_convolution(engine, gained):
+    module = Enlarging(4, 4, 3, padding=1)
+    assert "slipstream.enlarged_conv2d" in operators(module, torch.randn(2, 4, 9, 8))
+    for x in (torch.randn(2, 4, 9, 8), torch.randn(3, 4, 5, 11)):
+        torch.testing.assert_close(compile_module(module, engine)(x), module(x))
+        module.weight.data.mul_(2)
+    assert gained().calls[engine] == 2

@@ -10,4 +10,5 @@ if ops.library is not None:
     ops.library.impl("linear", gpu.linear, "CUDA")
     ops.library.impl("feed_forward", linear.feed_forward, "CPU")
     ops.library.impl("conv2d", convolution.conv2d, "CPU")
+    ops.library.impl("enlarged_conv2d", convolution.enlarged_conv2d, "CPU")
     ops.library.impl("attention", attention.attention, "CPU")

@@ -12,6 +12,7 @@ import torch
 
 from . import layers
 from .layers import combine, narrow, reshape
+from .shapes import enlarge
 from .table import axis_of, lower
 
 # Elementwise
@@ -155,5 +156,6 @@ lower(
     "slipstream::linear",
     lambda a: _plus_residual(layers.activate(layers.linear(a.x, a.weight, a.bias), a.activation), a),
 )
+lower("slipstream::enlarged_conv2d", lambda a: layers.convolve(enlarge(a), a.weight, a.bias, [1], [1], [1]))
 lower("slipstream::feed_forward", _feed_forward)
 lower("slipstream::conv2d", lambda a: _plus_residual(_convolve(a), a))

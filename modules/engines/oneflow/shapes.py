@@ -84,7 +84,7 @@ def _pad(a: Any) -> Any:
     return x
 
 
-def _enlarge(a: Any) -> Any:
+def enlarge(a: Any) -> Any:
     x = a.x
     for axis in range(2, a.result.ndim):
         x = layers.take(x, axis, layers.nearest_sources(x.shape[axis], a.result.shape[axis]))
@@ -115,4 +115,4 @@ lower("stack", _stack)
 lower("repeat", _repeat, lambda a: max(a.repeats) <= 64)
 lower("repeat_interleave", _repeat_interleave, lambda a: isinstance(a.repeats, int) and a.dim is not None)
 lower("pad constant_pad_nd", _pad, lambda a: min(a.pad, default=0) >= 0)
-lower("upsample_nearest2d upsample_nearest3d", _enlarge, _is_whole_factor_or_sized)
+lower("upsample_nearest2d upsample_nearest3d", enlarge, _is_whole_factor_or_sized)

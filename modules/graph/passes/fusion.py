@@ -26,6 +26,8 @@ def fuse_for_cpu(graph: fx.Graph, is_pure: bool, channels_last: bool) -> None:
             (ours.linear.default, _feed_forward),
             (aten.add.Tensor, _residual),
         ]
+    if channels_last:
+        rules.append((ours.conv2d.default, _enlargement))
     for target, rule in rules:
         for node in [node for node in graph.nodes if node.target is target]:
             operands = [value(operand) for operand in (node, *node.all_input_nodes)]
@@ -55,6 +57,16 @@ def _conv2d_in_stock_layout(node: fx.Node) -> None:
         with node.graph.inserting_before(node):
             convolution = node.graph.node_copy(node)
         replace(node, aten.contiguous.default, convolution)
+
+
+def _enlargement(node: fx.Node) -> None:
+    """Of a doubled image, each 3x3 window holds only four different pixels."""
+    enlarged, weight, bias, *geometry = node.all_input_nodes[0], *node.args[1:]
+    is_plain = geometry == [[1, 1], [1, 1], None] and value(weight).shape[2:] == (3, 3)  # type: ignore[arg-type]
+    if is_plain and enlarged.target is aten.upsample_nearest2d.vec and only_user(enlarged) is node:
+        x, size, _ = arguments(enlarged).values()
+        if size is not None:
+            replace(node, ours.enlarged_conv2d.default, x, weight, bias, *size)
 
 
 def _attention(node: fx.Node) -> None:
