@@ -55,8 +55,9 @@ def test_the_status_tells_the_true_calls_and_skips(aten_judge, sampler):
     aten_judge.server.gained()
     ours, skipped = skipping(aten_judge, workflow, CACHED)
     deep_blocks, calls = 8, aten_judge.server.gained().compiled_calls
-    # One more pass without the deep blocks checks that they can be skipped.
-    assert (rest, calls) == (0, 13 * per_step - (skipped + 1) * deep_blocks)
+    # The other calls are whole passes without the deep blocks: one to check them, and at most one for each skip.
+    shallow_passes, odd = divmod(calls - (12 - skipped) * per_step, per_step - deep_blocks)
+    assert (rest, odd) == (0, 0) and 1 <= shallow_passes <= 1 + skipped
     assert f"in {skipped} of 12 steps" in aten_judge.result.node_texts[-1]
     assert psnr(ours, aten_judge.stock(workflow)) > 30
     assert skipped > 0 or sampler != "euler"
@@ -172,6 +173,16 @@ def test_a_chained_control_net_that_ends_restarts_the_history(aten_judge):
         return sample(speed(load()), controlled(loaded, controlled(loaded), hint=1, end=end), size=(32, 32), steps=4)
 
     assert [skipping(aten_judge, lambda s, end=end: workflow(s, end), EVERY_OTHER)[1] for end in (1.0, 0.2)] == [2, 1]
+
+
+def test_with_a_patch_the_model_is_called_at_every_step(aten_judge):
+    def workflow(speed):
+        return draw(node("BlockReplacement", model=speed(trained("transformer")), gain=0.1), steps=20)
+
+    per_step = aten_judge.matches(workflow).compiled_calls // 20
+    aten_judge.server.gained()
+    _, skipped = skipping(aten_judge, workflow, CACHED)
+    assert skipped > 5 and aten_judge.server.gained().compiled_calls == 21 * per_step - (skipped + 1) * 8
 
 
 def test_freeu_stays_applied(aten_judge):

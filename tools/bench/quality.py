@@ -14,12 +14,12 @@ from ..scenes import Speed, draw, trained
 from ..server import Server, psnr
 from .contenders import STOCK, header, row
 
-# The error budgets were chosen on seeds under 100.
-_SEEDS = range(1000, 1004)
+# The error budgets were chosen on other seeds.
+_SEEDS = range(2000, 2004)
 _BATCH = 8
 _LEVELS = ("light", "medium", "strong")
 _EASY_THRESHOLDS = (0.03, 0.07, 0.15, 0.4, 1.0)
-_FEWER_STEPS = (23, 17, 14, 11)
+_FEWER_STEPS = (20, 16, 13, 10)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ...runtime.settings import Settings
 from .forecast import Step, sample
 from .passage import Choose, Deviation, Passage
 from .spans import Span, find_spans
-from .stream import LEVELS, Stream
+from .stream import LEVELS, Moment, Stream
 
 MIN_STEPS = 7
 # Guidance magnifies a difference between conds, so later ones follow the first, within this multiple of the budget.
@@ -37,6 +37,7 @@ class StepCache:
         self._calls_at_sigma: collections.Counter[Any] = collections.Counter()
         self._first_skipped: bool | None = None  # At this sigma.
         self._lock = threading.Lock()  # With several GPUs, each cond has its own thread.
+        self._is_plain = True  # No ControlNet or patch, which would have to run at every step.
         self.skipped_steps = 0
 
     def call(
@@ -67,26 +68,18 @@ class StepCache:
         return apply(control)
 
     def _step(self, stream: Stream, run: Run, x: Tensor, sigma: float, schedule: Any, spans: list[Span]) -> Tensor:
-        position, later = sample(x), [other for other in schedule if other < sigma * (1 - 1e-5)]
-        reach = abs(stream.sigma - sigma) / max(float(position.norm()), 1e-12)
-        pull = 1 - max(later, default=0.0) / sigma
-        stream.sigma = sigma
-        stream.is_on_schedule &= any(math.isclose(sigma, other, rel_tol=1e-5) for other in schedule)
-
-        def choose(probe: Tensor) -> list[Tensor] | None:
-            if self._settings.has_fixed_interval:
-                return stream.reuse(self._settings.cache_interval)
-            level, slack = LEVELS[self._settings.step_cache], _SLACK_AFTER_SKIP[self._first_skipped]
-            return stream.forecast(probe, reach, level, slack, steps_left=max(0, len(later) - 1))
-
+        now, interval = self._moment(stream, x, sigma, schedule), self._settings.cache_interval
+        if self._is_plain and not interval and (slope := stream.coast(now)) is not None:
+            self._count(was_skipped=True)
+            stream.skipped(now, None, denoised := x - sigma * slope)
+            return denoised
         try:
-            passage, denoised = run(choose)
+            passage, denoised = run(lambda probe: stream.reuse(interval) if interval else stream.forecast(probe, now))
         except Deviation:
             passage, denoised = run(lambda probe: None)
         self._count(passage.was_skipped)
         if passage.was_skipped:
-            assert passage.probe is not None
-            stream.skipped(passage.probe, denoised, pull)
+            stream.skipped(now, passage.probe, denoised)
         if not passage.route.forms:  # Skipped by us, or whole by another cache.
             return denoised
         is_new_route = stream.route is None or stream.route.shapes() != passage.route.shapes()
@@ -95,11 +88,19 @@ class StepCache:
             stream.restart()
         if passage.probe is None or denoised.shape != x.shape:
             return self._refuse(stream, spans, denoised)
-        step = Step(passage.probe, denoised.clone(), (position - sample(denoised)) / sigma)
+        step = Step(now.steps_left, passage.probe, denoised.clone(), (x - denoised) / sigma)
         owed = stream.ran(step, passage.results)
         if is_new_route and not _replays(run, passage, step.denoised, x):
             return self._refuse(stream, spans, denoised)
-        return denoised if self._settings.has_fixed_interval else denoised + owed / pull
+        return denoised if interval else denoised + owed / now.pull
+
+    def _moment(self, stream: Stream, x: Tensor, sigma: float, schedule: list[float]) -> Moment:
+        later = [other for other in schedule if other < sigma * (1 - 1e-5)]
+        reach = abs(stream.sigma - sigma) / max(float(sample(x).norm()), 1e-12)
+        stream.sigma = sigma
+        stream.is_on_schedule &= any(math.isclose(sigma, other, rel_tol=1e-5) for other in schedule)
+        level, slack = LEVELS[self._settings.step_cache], _SLACK_AFTER_SKIP[self._first_skipped]
+        return Moment(max(0, len(later) - 1), 1 - max(later, default=0.0) / sigma, reach, level, slack)
 
     def _count(self, was_skipped: bool) -> None:
         with self._lock:
@@ -129,6 +130,7 @@ class StepCache:
             patch_counts = tuple((name, len(table)) for tables in patches for name, table in tables.items())
             # A ControlNet that starts or ends changes the deep blocks' result at once.
             controls = control is None, _active_controls(self._guider, sigma)
+            self._is_plain &= control is None and not controls[1] and not any(count for _, count in patch_counts)
             key = tuple(options.get("uuids", ())), x.shape, x.device, patch_counts, controls
             self._calls_at_sigma[key] += 1  # Tiles, context windows and extra guidance call again with the same conds.
             return self._streams.setdefault((key, self._calls_at_sigma[key]), Stream(sigma))

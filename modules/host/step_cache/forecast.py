@@ -16,67 +16,80 @@ import torch
 from torch import Tensor
 
 _SAMPLE_SIZE = 1 << 13
-# Keeps the mix tame where earlier probes lie nearly on a line.
-_RIDGE = 1e-5
-# On a smooth path hindsight cuts the miss by far more. With an SDE sampler's noise it cannot.
-_CLEAR_HINDSIGHT = 0.5
-# A miss this close to the whole move shows such noise. Its error stays in the picture, so it counts more.
+# A miss this close to the whole move shows an SDE sampler's noise. Its error stays in the picture, so it counts more.
 _ROUGH_MISS, _ROUGH_PENALTY = 0.8, 10.0
 
 
 @dataclass(frozen=True)
 class Step:
+    time: int  # In steps.
     probe: Tensor
     denoised: Tensor
-    slope: Tensor  # A sample of the direction in which the sampler moves.
+    slope: Tensor  # The direction in which the sampler moves.
 
 
 class Forecaster:
     """Looks ahead along a line through two full steps, since a curve overshoots, and back along a curve of three."""
 
     def __init__(self) -> None:
-        self.steps: collections.deque[Step] = collections.deque(maxlen=3)
+        self.is_smooth = False
+        self._steps: collections.deque[Step] = collections.deque(maxlen=3)
         self._results: collections.deque[list[Tensor]] = collections.deque(maxlen=2)
-        self._error_per_miss = math.inf
+        self._error_per_miss = self._curvature = math.inf
 
     def learn(self, step: Step, results: list[Tensor]) -> None:
-        if len(self.steps) > 1:
-            recent = list(self.steps)[-2:]
-            weights, miss = _fit(recent, step.probe)
-            error = float((step.slope - mix([old.slope for old in recent], weights)).norm())
-            self._error_per_miss = error / miss if miss else math.inf
-        self.steps.append(step)
+        if len(self._steps) > 1:
+            recent = list(self._steps)[-2:]
+            weights, miss, self.is_smooth = self._fit(step.probe)
+            self.is_smooth &= recent[0].time != recent[1].time != step.time
+            slopes, slope = [sample(old.slope) for old in recent], sample(step.slope)
+            self._error_per_miss = float((slope - mix(slopes, weights)).norm()) / miss if miss else math.inf
+            if self.is_smooth:
+                error = float((slope - mix(slopes, _through(recent, step.time))).norm())
+                self._curvature = error / _spread(recent, step.time)
+        self._steps.append(step)
         self._results.append(results)
 
     def forecast(self, probe: Tensor) -> tuple[list[float], float]:
-        """The weights for `results`, and the expected length of the slope's error."""
-        weights, miss = _fit(list(self.steps)[-2:], probe)
-        is_rough = miss > _ROUGH_MISS * float((probe - self.steps[-1].probe).norm())
-        error = miss * self._error_per_miss * (_ROUGH_PENALTY if is_rough else 1)
+        """The weights for `results`, and the expected length of the error in a sample of the slope."""
+        weights, miss, is_smooth = self._fit(probe)
+        error = miss * self._error_per_miss * (1 if is_smooth else _ROUGH_PENALTY)
         return weights, math.inf if math.isnan(error) else error
 
     def results(self, weights: Sequence[float] = ()) -> list[Tensor]:
         """Without weights, the latest."""
         return [mix(history, weights) for history in zip(*self._results, strict=True)]
 
-    def hindsight(self, probe: Tensor) -> Tensor | None:
-        """The denoised latent of a step that was skipped just before the latest full one."""
-        steps = list(self.steps)
-        weights, miss = _fit(steps, probe)
-        is_clear = miss < _CLEAR_HINDSIGHT * _fit(steps[:-1], probe)[1]
-        return mix([step.denoised for step in steps], weights) if is_clear else None
+    def slope_at(self, time: int) -> tuple[Tensor | None, float]:
+        """By the clock alone, with its expected error."""
+        if not self.is_smooth:
+            return None, math.inf
+        recent = list(self._steps)[-2:]
+        return mix([step.slope for step in recent], _through(recent, time)), self._curvature * _spread(recent, time)
+
+    def hindsight(self, time: int) -> Tensor:
+        """The denoised latent of a step before the latest full one, on a smooth path."""
+        return mix([step.denoised for step in self._steps], _through(self._steps, time))
+
+    def _fit(self, probe: Tensor) -> tuple[list[float], float, bool]:
+        """The older step's weight, the miss, and whether the probe has kept its course."""
+        if len(self._steps) < 2:
+            return [], math.inf, False
+        back, move = self._steps[-2].probe - self._steps[-1].probe, probe - self._steps[-1].probe
+        weight = float(back.dot(move) / back.dot(back))
+        miss = float((move - weight * back).norm())
+        return ([weight], miss, miss <= _ROUGH_MISS * float(move.norm())) if miss < math.inf else ([], math.inf, False)
 
 
-def _fit(steps: Sequence[Step], probe: Tensor) -> tuple[list[float], float]:
-    """A weight for each step but the last, and the miss."""
-    probes = torch.stack([*(step.probe for step in steps), probe]).cpu().double()
-    moves = probes - probes[-2]
-    known, wanted = moves[:-2], moves[-1]
-    gram = known @ known.T
-    if not (0 < gram.trace() < math.inf and wanted.norm() < math.inf):
-        return [], math.inf
-    weights = torch.linalg.solve(gram + _RIDGE * gram.trace() * torch.eye(len(gram)), known @ wanted)
-    return weights.tolist(), float((wanted - weights @ known).norm())
+def _through(steps: Sequence[Step], time: int) -> list[float]:
+    """Lagrange's weights, for each step but the last."""
+    times = [step.time for step in steps]
+    return [math.prod((time - other) / (own - other) for other in times if other != own) for own in times[:-1]]
+
+
+def _spread(steps: Sequence[Step], time: int) -> float:
+    """A line's error grows with this."""
+    return abs(math.prod(time - step.time for step in steps))
 
 
 def mix(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:

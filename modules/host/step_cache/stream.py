@@ -17,7 +17,16 @@ class Level:
     max_skips: int
 
 
-LEVELS = {"light": Level(0.002, 2), "medium": Level(0.025, 4), "strong": Level(0.08, 6)}
+LEVELS = {"light": Level(0.003, 2), "medium": Level(0.012, 4), "strong": Level(0.03, 4)}
+
+
+@dataclass(frozen=True)
+class Moment:
+    steps_left: int
+    pull: float  # How far the sampler will move towards the denoised latent.
+    reach: float  # Turns an error of the slope into a share of the latent.
+    level: Level
+    slack: float  # Multiplies the budget.
 
 
 class Stream:
@@ -30,25 +39,25 @@ class Stream:
         self.is_on_schedule = True
         self._error = 0.0
         self._earlier_skips = 0
-        # Each with its probe, its denoised latent, and how far the sampler moved towards that.
-        self._skipped: list[tuple[Tensor, Tensor, float]] = []
+        # Each with its probe, if it had one, and its denoised latent.
+        self._skipped: list[tuple[Moment, Tensor | None, Tensor]] = []
 
     def reuse(self, interval: int) -> list[Tensor] | None:
         return self.forecaster.results() if len(self._skipped) + 1 < interval else None
 
-    def forecast(self, probe: Tensor, reach: float, level: Level, slack: float, steps_left: int) -> list[Tensor] | None:
-        """`reach` turns an error of the slope into a share of the latent."""
-        weights, slope_error = self.forecaster.forecast(probe)
-        self._error += slope_error * reach
-        # The last step always runs, since nothing after it could make up for an error. The way there is cut evenly.
-        distance = steps_left + len(self._skipped) + 1
-        even_skips = math.ceil(distance / math.ceil(distance / (level.max_skips + 1))) - 1
-        # The estimate holds only about as far as it was last measured.
-        may_skip = len(self._skipped) < min(even_skips, self._earlier_skips + 1)
-        return self.forecaster.results(weights) if may_skip and self._error < level.budget * slack else None
+    def coast(self, now: Moment) -> Tensor | None:
+        """A slope with no call of the model at all. Only twice running, so that the probe keeps watch."""
+        if not self.is_on_schedule or sum(probe is None for _, probe, _ in self._skipped[-2:]) == 2:
+            return None
+        slope, error = self.forecaster.slope_at(now.steps_left)
+        return slope if self._affords(error, now) else None
 
-    def skipped(self, probe: Tensor, denoised: Tensor, pull: float) -> None:
-        self._skipped.append((probe, denoised.clone(), pull))
+    def forecast(self, probe: Tensor, now: Moment) -> list[Tensor] | None:
+        weights, error = self.forecaster.forecast(probe)
+        return self.forecaster.results(weights) if self._affords(error, now) else None
+
+    def skipped(self, now: Moment, probe: Tensor | None, denoised: Tensor) -> None:
+        self._skipped.append((now, probe, denoised.clone()))
 
     def restart(self) -> None:
         self.forecaster, self._skipped = Forecaster(), []
@@ -59,7 +68,18 @@ class Stream:
         skipped, self._skipped = self._skipped, []
         self._error, self._earlier_skips = 0.0, len(skipped)
         owed: Tensor | float = 0.0
-        for probe, denoised, pull in skipped if self.is_on_schedule else ():
-            if (better := self.forecaster.hindsight(probe)) is not None:
-                owed = owed + (better - denoised) * pull
+        for then, _, denoised in skipped if self.is_on_schedule and self.forecaster.is_smooth else ():
+            owed = owed + (self.forecaster.hindsight(then.steps_left) - denoised) * then.pull
         return owed
+
+    def _affords(self, slope_error: float, now: Moment) -> bool:
+        # The last step always runs, since nothing after it could make up for an error. The way there is cut evenly.
+        distance = now.steps_left + len(self._skipped) + 1
+        even_skips = math.ceil(distance / math.ceil(distance / (now.level.max_skips + 1))) - 1
+        # The estimate holds only about as far as it was last measured.
+        may_skip = len(self._skipped) < min(even_skips, self._earlier_skips + 1)
+        error = self._error + slope_error * now.reach
+        if may_skip and error < now.level.budget * now.slack:
+            self._error = error
+            return True
+        return False
