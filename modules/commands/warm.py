@@ -41,7 +41,9 @@ def _warm(options: argparse.Namespace) -> None:
                 raise CommandError(f"{title}: {error}") from None
             server.wait_for(lambda: not server.request("/slipstream/status")["pending"])
             after = server.request("/slipstream/status")
-            if not any(after["calls"].values()):
+            # ComfyUI does not repeat work, so a workflow with our nodes may add no calls.
+            has_ours = any(entry["class_type"].startswith("Slipstream") for entry in prompt.values())
+            if not any(after["calls"].values()) or (after["calls"] == before["calls"] and not has_ours):
                 raise CommandError(f"{title} ran nothing through a Slipstream node. Add Slipstream Model to it.")
             print(f"{title}: {after['compiles'] - before['compiles']} compiles", flush=True)
     for fallback in after["fallbacks"]:

@@ -23,9 +23,9 @@ def test_a_denoiser_skips_soundly(name):
     def apply(control=None):
         return torch.cat([output.flatten() for output in architecture.call(model, 0)])
 
-    expected = apply()
+    expected, options = apply(), {"sample_sigmas": torch.tensor([1.0, 0.9, 0.8, 0.7, 0.0], dtype=torch.float64)}
     with running(Run(settings, Host())):
         for sigma in (1.0, 0.9, 0.8, 0.7):
-            result = cache.call(model, apply, torch.zeros_like(expected), torch.tensor([sigma]), None, {})
+            result = cache.call(model, apply, torch.zeros_like(expected), torch.tensor([sigma]), None, options)
             assert relative_error(result, expected) < 1e-4
     assert cache.skipped_steps > 0 and not notes

@@ -63,6 +63,15 @@ def test_the_status_tells_the_true_calls_and_skips(aten_judge, sampler):
     assert skipped > 0 or sampler != "euler"
 
 
+@pytest.mark.parametrize("sampler", ["dpmpp_2m", "heun", "dpm_2", "uni_pc"])
+def test_other_samplers(aten_judge, sampler):
+    def workflow(speed):
+        return draw(speed(trained("transformer")), seed=5, batch=2, steps=16, sampler_name=sampler)
+
+    ours, skipped = skipping(aten_judge, workflow, CACHED)
+    assert 0 < skipped < 16 and psnr(ours, aten_judge.stock(workflow), 2).mean() > 30
+
+
 @pytest.mark.parametrize("level", ["light", "medium", "strong"])
 def test_a_four_step_run_is_left_whole(aten_judge, level):
     def workflow(speed):

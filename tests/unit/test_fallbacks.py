@@ -62,16 +62,16 @@ def test_the_models_own_error_comes_through_and_spoils_nothing(gained):
 
 def test_finite_noise_and_misplaced_infinities_fail_the_check():
     stock = torch.tensor([1.0, float("inf"), 2.0])
-    assert check.difference(stock.clone(), stock, []) is None
+    assert check.difference(stock.clone(), stock, [], "exact") is None
     for wrong in ([1.0, float("inf"), 2.1], [1.0, 5.0, 2.0], [float("nan"), float("inf"), 2.0]):
-        assert "off by" in check.difference(torch.tensor(wrong), stock, [])
+        assert "off by" in check.difference(torch.tensor(wrong), stock, [], "exact")
 
 
 def test_a_race_is_lost_only_by_losing_every_round():
     lost, won = check.Race(1.0), check.Race(1.0)
     while lost.is_open:
         lost.record(2.0)
-    for seconds in (2.0, 2.0, 0.9):
+    for seconds in (2.0, 2.0, 0.9, 2.0):
         won.record(seconds)
     assert lost.is_lost and not won.is_lost and not won.is_open
 

@@ -15,7 +15,7 @@ from ..server import Server, psnr
 from .contenders import STOCK, header, row
 
 # The error budgets were chosen on other seeds.
-_SEEDS = range(2000, 2004)
+_SEEDS = range(3000, 3004)
 _BATCH = 8
 _LEVELS = ("light", "medium", "strong")
 _EASY_THRESHOLDS = (0.03, 0.07, 0.15, 0.4, 1.0)

@@ -23,7 +23,7 @@ _SLACK_AFTER_SKIP = {None: 1.0, True: 3.0, False: 0.0}
 _REPLAY_TOLERANCE = 0.02
 
 Control = dict[str, Any] | None
-Run = Callable[..., tuple[Passage, Tensor]]
+RunPassage = Callable[..., tuple[Passage, Tensor]]
 
 
 class StepCache:
@@ -38,6 +38,7 @@ class StepCache:
         self._first_skipped: bool | None = None  # At this sigma.
         self._lock = threading.Lock()  # With several GPUs, each cond has its own thread.
         self._is_plain = True  # No ControlNet or patch, which would have to run at every step.
+        self._counted: int | None = None
         self.skipped_steps = 0
 
     def call(
@@ -67,17 +68,19 @@ class StepCache:
             return self._step(stream, run, x, sigma, schedule, self._spans[model])
         return apply(control)
 
-    def _step(self, stream: Stream, run: Run, x: Tensor, sigma: float, schedule: Any, spans: list[Span]) -> Tensor:
+    def _step(
+        self, stream: Stream, run: RunPassage, x: Tensor, sigma: float, schedule: Any, spans: list[Span]
+    ) -> Tensor:
         now, interval = self._moment(stream, x, sigma, schedule), self._settings.cache_interval
         if self._is_plain and not interval and (slope := stream.coast(now)) is not None:
-            self._count(was_skipped=True)
+            self._count(now, was_skipped=True)
             stream.skipped(now, None, denoised := x - sigma * slope)
             return denoised
         try:
             passage, denoised = run(lambda probe: stream.reuse(interval) if interval else stream.forecast(probe, now))
         except Deviation:
             passage, denoised = run(lambda probe: None)
-        self._count(passage.was_skipped)
+        self._count(now, passage.was_skipped)
         if passage.was_skipped:
             stream.skipped(now, passage.probe, denoised)
         if not passage.route.forms:  # Skipped by us, or whole by another cache.
@@ -97,15 +100,18 @@ class StepCache:
     def _moment(self, stream: Stream, x: Tensor, sigma: float, schedule: list[float]) -> Moment:
         later = [other for other in schedule if other < sigma * (1 - 1e-5)]
         reach = abs(stream.sigma - sigma) / max(float(sample(x).norm()), 1e-12)
-        stream.sigma = sigma
+        stream.move_to(sigma, sample(x))
         stream.is_on_schedule &= any(math.isclose(sigma, other, rel_tol=1e-5) for other in schedule)
         level, slack = LEVELS[self._settings.step_cache], _SLACK_AFTER_SKIP[self._first_skipped]
         return Moment(max(0, len(later) - 1), 1 - max(later, default=0.0) / sigma, reach, level, slack)
 
-    def _count(self, was_skipped: bool) -> None:
+    def _count(self, now: Moment, was_skipped: bool) -> None:
+        """A step counts by its first call."""
         with self._lock:
             if self._first_skipped is None:
                 self._first_skipped = was_skipped
+            if now.steps_left != self._counted:
+                self._counted = now.steps_left
                 self.skipped_steps += was_skipped
                 status.count("skipped_steps", int(was_skipped))
 
@@ -136,7 +142,7 @@ class StepCache:
             return self._streams.setdefault((key, self._calls_at_sigma[key]), Stream(sigma))
 
 
-def _replays(run: Run, recorded: Passage, expected: Tensor, x: Tensor) -> bool:
+def _replays(run: RunPassage, recorded: Passage, expected: Tensor, x: Tensor) -> bool:
     """Whether skipping, with the very outputs that were just recorded, gives what running gave."""
     try:
         with check.same_noise(x.device):

@@ -41,7 +41,7 @@ class Forecaster:
         if len(self._steps) > 1:
             recent = list(self._steps)[-2:]
             weights, miss, self.is_smooth = self._fit(step.probe)
-            self.is_smooth &= recent[0].time != recent[1].time != step.time
+            self.is_smooth &= len({each.time for each in (*recent, step)}) == 3
             slopes, slope = [sample(old.slope) for old in recent], sample(step.slope)
             self._error_per_miss = float((slope - mix(slopes, weights)).norm()) / miss if miss else math.inf
             if self.is_smooth:

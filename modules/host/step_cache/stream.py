@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .forecast import Forecaster, Step
@@ -15,9 +16,11 @@ from .passage import Route
 class Level:
     budget: float  # The error that skips in a row may add to the latent, as a share of its length.
     max_skips: int
+    max_coasts: int  # Of those skips, how many in a row may go without the probe.
 
 
-LEVELS = {"light": Level(0.003, 2), "medium": Level(0.012, 4), "strong": Level(0.03, 4)}
+_SAME_PLACE = 0.8
+LEVELS = {"light": Level(0.003, 2, 2), "medium": Level(0.012, 4, 2), "strong": Level(0.03, 4, 4)}
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,26 @@ class Stream:
         self.forecaster = Forecaster()
         # False for a sampler that also looks between its steps, and so may not act on a correction.
         self.is_on_schedule = True
+        self._position: Tensor | None = None
+        self._has_jumped = False
         self._error = 0.0
         self._earlier_skips = 0
         # Each with its probe, if it had one, and its denoised latent.
         self._skipped: list[tuple[Moment, Tensor | None, Tensor]] = []
 
+    def move_to(self, sigma: float, position: Tensor) -> None:
+        """A tile or context window that shifts gives the stream another part of the latent."""
+        earlier = position if self._position is None else self._position
+        self._has_jumped = bool(torch.cosine_similarity(position, earlier, 0) < _SAME_PLACE)
+        self.sigma, self._position = sigma, position
+
     def reuse(self, interval: int) -> list[Tensor] | None:
         return self.forecaster.results() if len(self._skipped) + 1 < interval else None
 
     def coast(self, now: Moment) -> Tensor | None:
-        """A slope with no call of the model at all. Only twice running, so that the probe keeps watch."""
-        if not self.is_on_schedule or sum(probe is None for _, probe, _ in self._skipped[-2:]) == 2:
+        """A slope with no call of the model at all."""
+        coasts = sum(probe is None for _, probe, _ in self._skipped[-now.level.max_coasts :])
+        if self._has_jumped or not self.is_on_schedule or coasts == now.level.max_coasts:
             return None
         slope, error = self.forecaster.slope_at(now.steps_left)
         return slope if self._affords(error, now) else None
