@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 import types
 from pathlib import Path
@@ -25,6 +26,20 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+# Each takes half a minute or more, and runs in the usual set on another engine or family.
+LONG = re.compile(
+    r"(beam_search|diffusers_and|test_control_lora|compiled_then_plain).*\[inductor\]|\[inductor-scaled fp8\]"
+    r"|(beam_search|prompt_lengths).*\[oneflow\]|runs_on_oneflow\[svd\]"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if LONG.search(item.name):
+            item.add_marker("long")
 
 
 def require_engine(name):

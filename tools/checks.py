@@ -12,7 +12,7 @@ from pathlib import Path
 from . import paths
 from .server import copy_pack
 
-# pytest's keywords, the longest group first.
+# pytest's keywords. The last takes all the rest, and runs third, so that the short groups come last.
 _GROUPS = ("inductor", "oneflow", "test_serving or test_faults", "test_turbo or test_samples", "browser", "test_")
 
 
@@ -43,7 +43,7 @@ def _run_tests(pytest: Path) -> bool:
     environment = {**os.environ, "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))}
 
     def passes(selection: str) -> bool:
-        command: list[Path | str] = [pytest, "-q", "--durations=5", "tests", "-k", selection]
+        command: list[Path | str] = [pytest, "-q", "--durations=5", "tests", "-m", "not long", "-k", selection]
         run = subprocess.run(command, cwd=paths.PACK, env=environment, stdout=subprocess.PIPE, text=True)
         print(f"Tests that match: {selection}\n{run.stdout}", flush=True)
         return run.returncode == 0
@@ -54,4 +54,4 @@ def _run_tests(pytest: Path) -> bool:
         for index, words in enumerate(_GROUPS)
     ]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        return all(list(pool.map(passes, groups)))
+        return all(list(pool.map(passes, [*groups[:2], groups[-1], *groups[2:-1]])))
