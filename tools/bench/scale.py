@@ -13,11 +13,11 @@ from ..server import Result, Server
 from .contenders import STOCK, header, row
 
 _USUAL_ENTRIES, _USUAL_SIZES = 200, 10
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def scale() -> None:
-    """A Flux so small that its step is mostly dispatch. Two servers take turns; each time is the least of five."""
+    """A Flux so small that its step is mostly dispatch. Two servers take turns; each time is the least of three."""
     with tempfile.TemporaryDirectory() as folder:
         caches = [_filled(Path(folder, str(factor)), factor * _USUAL_ENTRIES) for factor in (1, 10)]
         with STOCK.server(caches[0]) as usual, STOCK.server(caches[1]) as tenfold:
@@ -30,7 +30,10 @@ def scale() -> None:
             for factor, server in servers.items():
                 for index in range(factor * _USUAL_SIZES):
                     _run(server, steps=1, size=(48 + 16 * (index % 10), 48 + 16 * (index // 10)))
-            steps = [[_run(server, steps=60).step_seconds for server in servers.values()] for _ in range(_ROUNDS)]
+            steps = [
+                [_run(server, steps=200).node_seconds["KSampler"] / 200 for server in servers.values()]
+                for _ in range(_ROUNDS)
+            ]
     header("entries", "sizes seen", "first prompt after a start, s", "step, ms")
     for factor, times in zip(servers, zip(*steps, strict=True), strict=True):
         row(factor * _USUAL_ENTRIES, factor * _USUAL_SIZES, min(starts[factor][1:]), 1000 * min(times))
