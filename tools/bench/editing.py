@@ -29,12 +29,16 @@ def starts() -> None:
         ours = run(server, _edit(OURS.speed))
         extra = ours.step_times[0] - ours.step_seconds
         print(f"\nAfter a restart, loading from the cache, the first-use checks and derived weights add {extra:.2f} s.")
+    _cancel()
 
-    waiting, cancelled = engine("inductor"), []
+
+def _cancel() -> None:
+    waiting = engine("inductor")
+    cancelled: list[float] = []
     with waiting.server() as server:
 
         def cancel(kind: str, data: Any) -> None:
-            if kind == "text" and data.startswith("Compiling"):
+            if kind == "text" and data.startswith("Compiling") and not cancelled:
                 time.sleep(5)
                 cancelled.append(time.perf_counter())
                 server.request("/interrupt", {})
