@@ -7,7 +7,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.error
@@ -16,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..runtime.worker import kill_family
+from ..runtime.worker import kill_family, python_command
 from .common import CommandError
 
 T = TypeVar("T")
@@ -65,8 +64,16 @@ def started(folder: Path, flags: Sequence[str], cache: Path) -> Iterator[ComfyUI
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Path(scratch, "log").open("wb") as log:
         places = ("--output-directory", f"{scratch}/output", "--temp-directory", scratch)
-        python = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
-        command = [*python, str(folder / "main.py"), *flags, *places, "--listen", "127.0.0.1", "--port", str(port)]
+        command = [
+            *python_command(),
+            str(folder / "main.py"),
+            *flags,
+            *places,
+            "--listen",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
         environment = {**os.environ, "SLIPSTREAM_CACHE_DIR": str(cache)}
         with subprocess.Popen([*command, "--disable-auto-launch"], stdout=log, stderr=log, env=environment) as process:
             try:

@@ -19,8 +19,6 @@ class State(Protocol):
 
     def lines(self) -> list[str]: ...
 
-    def is_busy(self) -> bool: ...
-
 
 @dataclass(frozen=True)
 class Notice:
@@ -28,9 +26,6 @@ class Notice:
 
     def lines(self) -> list[str]:
         return self.text
-
-    def is_busy(self) -> bool:
-        return False
 
 
 _lock = threading.Lock()
@@ -73,7 +68,7 @@ def _describe(key: tuple[str | None, str], parts: dict[str, State]) -> dict[str,
         for part, state in parts.items()
         for line in state.lines()
     ]
-    return {"workflow": key[0], "node": key[1], "lines": lines, "busy": any(s.is_busy() for s in parts.values())}
+    return {"workflow": key[0], "node": key[1], "lines": lines}
 
 
 def _running_workflow(instance: Any) -> str | None:

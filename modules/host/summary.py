@@ -19,10 +19,6 @@ class Summary:
     skipped_steps: int = 0
     notes: dict[str, None] = field(default_factory=dict)
 
-    def is_busy(self) -> bool:
-        """Whether its lines will change with no prompt running."""
-        return not all(job.done.is_set() for job in list(self.tally.jobs))
-
     def lines(self) -> list[str]:
         lines = [self._compiling(), self._calls(), self._speed_up(), self._precision(), self._skipping()]
         reasons = sorted(self.tally.reasons.copy().items(), key=lambda item: not item[1])[:_MAX_SHOWN_REASONS]

@@ -105,11 +105,9 @@ class Worker:
 
     def _start(self) -> subprocess.Popen[str]:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # With -s, as portable ComfyUI starts Python, the child must not see the user's other torch either.
-        command = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
         environment = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         return subprocess.Popen(
-            [*command, str(_SCRIPT), *(["--urgent"] if self._is_urgent else [])],
+            [*python_command(), str(_SCRIPT), *(["--urgent"] if self._is_urgent else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -122,6 +120,11 @@ class Worker:
         self._log.seek(0)
         lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line[:1].strip()]
         return " ".join(lines[-2:])[-300:]
+
+
+def python_command() -> list[str]:
+    """With -s, as portable ComfyUI starts Python, a child must not see the user's other torch either."""
+    return [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
 
 
 def kill_family(pid: int) -> None:

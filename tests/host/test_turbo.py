@@ -16,8 +16,10 @@ EVERY_OTHER = Speed(engine="aten", step_cache="medium", cache_interval=2)
 
 def skipping(judge, workflow, speed):
     """The result, and the number of steps that the status counts as skipped."""
-    before = judge.server.status()["skipped_steps"]
-    return judge.run(workflow, speed), judge.server.status()["skipped_steps"] - before
+    before = judge.server.status()
+    result, after = judge.run(workflow, speed), judge.server.status()
+    assert after["calls"]["aten"] > before["calls"]["aten"]
+    return result, after["skipped_steps"] - before["skipped_steps"]
 
 
 def test_both_toggles_are_off_by_default(server):

@@ -99,8 +99,9 @@ class StepCache:
 
     def _moment(self, stream: Stream, x: Tensor, sigma: float, schedule: list[float]) -> Moment:
         later = [other for other in schedule if other < sigma * (1 - 1e-5)]
-        reach = abs(stream.sigma - sigma) / max(float(sample(x).norm()), 1e-12)
-        stream.move_to(sigma, sample(x))
+        position = sample(x)
+        reach = abs(stream.sigma - sigma) / max(float(position.norm()), 1e-12)
+        stream.move_to(sigma, position)
         stream.is_on_schedule &= any(math.isclose(sigma, other, rel_tol=1e-5) for other in schedule)
         level, slack = LEVELS[self._settings.step_cache], _SLACK_AFTER_SKIP[self._first_skipped]
         return Moment(max(0, len(later) - 1), 1 - max(later, default=0.0) / sigma, reach, level, slack)
