@@ -50,8 +50,8 @@ def diffusion_model(network: str) -> str:
     return _file("diffusion_models", network, lambda: random_state(networks.diffusion_model(network), 0))
 
 
-def vae(family: str = "sd15") -> str:
-    return _file("vae", f"vae-{family}", lambda: random_state(networks.vae(family), 0))
+def vae(family: str = "sd15", seed: int = 0) -> str:
+    return _file("vae", f"vae-{family}-{seed}", lambda: random_state(networks.vae(family), seed))
 
 
 def lora(checkpoint_name: str | Path, kind: str = "lora", rank: int = 4, seed: int = 0) -> str:

@@ -80,7 +80,7 @@ def diffusion_model(name: str) -> torch.nn.Module:
 def vae(family: str = "sd15") -> torch.nn.Module:
     if family == "wan":
         return build("comfy.ldm.wan.vae.WanVAE", dim=16, z_dim=16, temperal_downsample=[False, True, True])
-    channels = 16 if family == "flux" else 4
+    channels = {"sd15": 4, "flux": 16}[family]
     sizes = {
         "z_channels": channels,
         "resolution": 256,

@@ -7,7 +7,7 @@ from tools.server import relative_error
 
 
 def vae(speed, seed=0):
-    return speed.vae(node("VAELoader", vae_name=models.vae(seed)))
+    return speed.vae(node("VAELoader", vae_name=models.vae(seed=seed)))
 
 
 def decode(shape="1 4 8 8", seed=0, class_type="VAEDecode", **settings):
