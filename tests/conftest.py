@@ -8,6 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+
 # By path: the pack's root must stay off sys.path, where its `nodes` would hide ComfyUI's.
 sys.modules["tools"] = types.ModuleType("tools")
 sys.modules["tools"].__path__ = [str(Path(__file__).parents[1] / "tools")]
@@ -70,6 +73,7 @@ def inductor():
 def strict_mode_and_an_empty_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLIPSTREAM_STRICT", "1")
+        patch.setenv("SLIPSTREAM_REPLAY_SECONDS", "60")  # So that no test depends on the machine's speed.
         patch.setenv("SLIPSTREAM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -12,6 +12,8 @@ class Gain:
     compiles: int
     plans: int
     disk_hits: int
+    replays: int
+    graph_replays: int
     calls: dict[str, int]
     fallbacks: list[str]
     splits: list[str]
@@ -31,7 +33,9 @@ class Gains:
     def __call__(self) -> Gain:
         before, now = self._before, self._read_status()
         self._before = now
-        counts = {name: now[name] - before[name] for name in ("compiles", "plans", "disk_hits")}
+        counts = {
+            name: now[name] - before[name] for name in ("compiles", "plans", "disk_hits", "replays", "graph_replays")
+        }
         reasons: dict[str, Any] = {
             kind: [f"{entry['region']}: {entry['reason']}" for entry in now[kind] if entry not in before[kind]]
             for kind in ("fallbacks", "splits")

@@ -116,8 +116,9 @@ class _Demo:
         print("\nengine    workflow        total s   step s  vs stock    error  compiles  plans")
         stock = [self._run("stock", edit, None)[0] for edit in edits]
         errors = []
-        for engine, state in reversed(self._server.status()["engines"].items()):
-            if state["available"]:
+        states = self._server.status()["engines"]
+        for engine in ("aten", "inductor", "oneflow"):
+            if (state := states[engine])["available"]:
                 errors += [self._run(engine, edit, expected)[1] for edit, expected in zip(edits, stock, strict=True)]
             else:
                 print(f"{engine:<10}left out: {state['reason']}")

@@ -3,7 +3,7 @@
   python tools/run.py demo [--checkpoint FILE]
   python tools/run.py test [pytest's arguments]
   python tools/run.py bench [part ...]
-  python tools/run.py coverage | matrix | samples | soak | train
+  python tools/run.py coverage | kernels | matrix | samples | soak | train
 
 Add --help after a command for its options.
 """
@@ -22,6 +22,7 @@ _COMMANDS = {
     "test": "checks",
     "bench": "bench",
     "coverage": "coverage",
+    "kernels": "kernels",
     "train": "train",
     "matrix": "matrix",
     "samples": "samples",

@@ -7,5 +7,6 @@ from .aten import Aten
 from .inductor import Inductor
 from .interface import Engine
 from .oneflow.engine import OneFlow
+from .triton.engine import Triton
 
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (OneFlow(), Inductor(), Aten())}
+ENGINES: dict[str, Engine] = {engine.name: engine for engine in (OneFlow(), Inductor(), Triton(), Aten())}

@@ -12,7 +12,7 @@ from ..graph.passes.aliasing import Aliases
 from ..graph.passes.nodes import arguments, replace
 from ..graph.program import Program
 from .interface import Engine, Files, Runner
-from .kernels import derived, memory, upsample
+from .kernels import KERNELS, derived, memory, upsample
 from .kernels.norm import group_norm
 
 aten = torch.ops.aten
@@ -24,19 +24,25 @@ class Aten(Engine):
     name = "aten"
 
     def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
-        graph = program.to_graph()
-        _reuse_memory(graph)
-        if program.device.type == "cpu":
-            for node in graph.find_nodes(op="call_function", target=aten.group_norm.default):
-                replace(node, group_norm, *list(arguments(node).values())[:5])
-            for node in graph.find_nodes(op="call_function", target=aten.upsample_nearest2d.vec):
-                replace(node, upsample.nearest, *arguments(node).values())
-        forward = fx.GraphModule(torch.nn.Module(), graph).forward
-        return lambda tensors: forward(*tensors)
+        return runner_for(program.to_graph(), program.device)
 
     def release(self) -> None:
         derived.release()
         memory.release()
+
+
+def runner_for(graph: fx.Graph, device: torch.device) -> Runner:
+    _reuse_memory(graph)
+    if device.type == "cpu":
+        for node in graph.find_nodes(op="call_function", target=aten.group_norm.default):
+            replace(node, group_norm, *list(arguments(node).values())[:5])
+        for node in graph.find_nodes(op="call_function", target=aten.upsample_nearest2d.vec):
+            replace(node, upsample.nearest, *arguments(node).values())
+    for node in graph.nodes:  # Called directly, so that a recording sees what they are made of.
+        if getattr(node.target, "namespace", None) == "slipstream":
+            node.target = KERNELS[node.target.overloadpacket.__name__]
+    forward = fx.GraphModule(torch.nn.Module(), graph).forward
+    return lambda tensors: forward(*tensors)
 
 
 def _reuse_memory(graph: fx.Graph) -> None:

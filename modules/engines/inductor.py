@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
-import importlib.util
 import os
 import shutil
 import sys
@@ -23,6 +20,8 @@ from ..graph.passes.nodes import schema_of
 from ..graph.program import Program
 from ..graph.tracing import Tracer, guards_hold, tracing_context
 from .interface import Engine, Files, OutsideGuards, Runner, Shapes
+from .opaque import opaque
+from .triton.engine import triton_is_missing, triton_version
 
 aten = torch.ops.aten
 _LIBRARY_CALLS = (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.scaled_dot_product_attention, aten.sym_size)
@@ -47,10 +46,12 @@ class Inductor(Engine):
             return f"Inductor needs a C++ compiler, and {compiler} was not found. Install it, or name another in CXX."
         if device_type not in ("cpu", "cuda"):
             return f"Inductor runs on cpu and cuda here, not on {device_type}. Choose the engine auto or aten."
-        if device_type == "cuda" and importlib.util.find_spec("triton") is None:
-            package = "triton-windows" if sys.platform == "win32" else "triton"
-            return f"Inductor needs Triton on a GPU. Install it with: pip install {package}"
-        return None
+        if device_type == "cpu":
+            return None
+        toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+        if not (shutil.which("nvcc") or Path(toolkit, "include").is_dir()):
+            return "Inductor needs the CUDA toolkit on a GPU. Install it, or name its folder in CUDA_HOME."
+        return triton_is_missing("Inductor needs Triton on a GPU.")
 
     def has_work(self, program: Program) -> bool:
         graph = program.to_graph()
@@ -60,7 +61,7 @@ class Inductor(Engine):
         return has_own_code and bool(program.outputs["tuple"])
 
     def version(self, program: Program) -> str:
-        return _triton_version() if program.device.type == "cuda" else ""
+        return triton_version() if program.device.type == "cuda" else ""
 
     def build(self, program: Program, shapes: Shapes) -> Files:
         import torch._inductor
@@ -84,7 +85,7 @@ class Inductor(Engine):
         return {**files, _GUARDS: tracer.guards(inputs).encode()}
 
     def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
-        return _Library(files, program.device)
+        return opaque(_Library(files, program.device).run)
 
 
 def _with_plain_library_calls(program: Program) -> fx.GraphModule:
@@ -115,22 +116,18 @@ class _Library:
         self._lock = threading.Lock()
         self._runner: Any
         if device.type == "cuda":
-            self._runner = torch._C._aoti.AOTIModelContainerRunnerCuda(library, 1, str(device), str(folder))
+            single_threaded = True  # Otherwise it queries events, which no CUDA graph may record.
+            arguments: Any = library, 1, str(device), str(folder), single_threaded
+            self._runner = torch._C._aoti.AOTIModelContainerRunnerCuda(*arguments)
         else:
             self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(library, 1)
             if os.name == "posix":  # Elsewhere an open file cannot be removed.
                 remove_folder()
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def run(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if not guards_hold(self._guards, tuple(tensor.shape for tensor in tensors)):
             raise OutsideGuards
         # Generated GPU code assumes 16-byte alignment, which a slice may lack.
         aligned = [x.clone() if x.is_cuda and x.data_ptr() % 16 else x for x in tensors]
         with self._lock:
             return self._runner.run(aligned)
-
-
-@functools.cache
-def _triton_version() -> str:
-    names = importlib.metadata.packages_distributions().get("triton", [])
-    return " ".join(map(importlib.metadata.version, names))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,6 +23,8 @@ Runner = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 class Engine:
     name: str
+    is_selectable = True  # By name. `auto` may choose any engine.
+    suits_cuda_graphs = True
     can_crash = False  # While it runs a program, and so take its process down.
     repair = "Reinstall torch"  # The advice for an engine that is installed but fails on any graph.
 
@@ -49,3 +52,16 @@ class Engine:
 
     def release(self) -> None:
         """Free the memory that can be rebuilt."""
+
+
+def made_up(program: Program, shapes: Shapes) -> list[torch.Tensor]:
+    inputs = []
+    for spec, shape in zip(program.inputs, shapes, strict=True):
+        tensor = torch.empty(
+            shape, dtype=getattr(torch, spec.dtype), device=spec.device, memory_format=spec.memory_format
+        )
+        # Values of a real model's size, because the attention kernel's path depends on them.
+        spread = math.prod(shape[1:]) ** -0.5 if spec.is_weight and tensor.numel() else 1.0
+        tensor.copy_(torch.randn(shape, device=spec.device) * (spread if tensor.is_floating_point() else 0))
+        inputs.append(torch.nn.Parameter(tensor, requires_grad=False) if spec.is_weight else tensor)
+    return inputs

@@ -21,7 +21,7 @@ import torch
 from .errors import Uncapturable
 from .fields import Fields
 from .fingerprint import Known, class_fingerprint, constant, fingerprint, is_constant, is_library, known
-from .watch import Attributes, Watch
+from .watch import Watch
 
 Blueprint = Any
 Path = tuple[str, ...]
@@ -119,8 +119,9 @@ class _Describer:
 class Structure(_Describer):
     """A module tree. Weights are read from their slots at each call and never held."""
 
-    def __init__(self, module: torch.nn.Module, conventions: Conventions) -> None:
+    def __init__(self, module: torch.nn.Module, conventions: Conventions, with_children: bool = True) -> None:
         super().__init__()
+        self._with_children = with_children
         self._conventions = conventions
         self._current = module
         self.slots: list[tuple[Any, Any]] = []
@@ -144,7 +145,7 @@ class Structure(_Describer):
     def _module(self, module: torch.nn.Module, label: str) -> Blueprint:
         namespace = vars(module)
         self.watch.members(namespace)
-        self.watch.entry(Attributes(module), "__class__")
+        self.watch.attribute(module, "__class__")
         self._refuse_patched(module, f"its layer {label}" if label else "it")
         self._enclosing.add(id(module))
         self._current = module
@@ -163,7 +164,7 @@ class Structure(_Describer):
         buffers = self._pairs(module._buffers, label)
         self.watch.mapping(module._modules)
         children = tuple(
-            (constant(name), self._child(child, f"{label}.{name}".lstrip(".")))
+            (constant(name), self._child(child, f"{label}.{name}".lstrip(".")) if self._with_children else None)
             for name, child in module._modules.items()
         )
         self._enclosing.discard(id(module))

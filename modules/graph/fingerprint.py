@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .fields import Fields
-from .watch import Attributes, Watch
+from .watch import Watch
 
 # Code that is fixed by the library versions in the key, or that cannot change a result.
 _LIBRARIES = frozenset(
@@ -111,7 +111,7 @@ def _function(function: types.FunctionType, watch: Watch, depth: int) -> str:
     for cell in function.__closure__ or ():
         if cell != types.CellType():
             if not is_library(function.__globals__.get("__name__")):
-                watch.entry(Attributes(cell), "cell_contents")
+                watch.attribute(cell, "cell_contents")
                 captured.append(cell.cell_contents)
             elif isinstance(cell.cell_contents, types.FunctionType):  # A decorator, such as `no_grad`.
                 captured.append(cell.cell_contents)

@@ -1,4 +1,4 @@
-"""The fused operators that the CPU rewrites put in a graph. `engines/kernels` implements them."""
+"""The fused operators that the rewrites put in a graph. `engines/kernels` implements them."""
 
 from __future__ import annotations
 

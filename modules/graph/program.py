@@ -41,6 +41,10 @@ class Input:
     channels_last: bool
 
     @property
+    def memory_order(self) -> tuple[int, ...]:
+        return (0, 2, 3, 1) if self.channels_last else tuple(range(len(self.shape)))
+
+    @property
     def memory_format(self) -> torch.memory_format:
         return torch.channels_last if self.channels_last else torch.contiguous_format
 

@@ -7,12 +7,12 @@ import dis
 import gc
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .errors import Uncapturable
 from .fingerprint import digest, fingerprint, is_constant, is_library
-from .watch import Attributes, Watch
+from .watch import Watch
 
 # A module's name, then a global of that module and the attributes read from it.
 Read = list[str]
@@ -22,14 +22,14 @@ _UNREPEATABLE = {("random",), ("time",), ("numpy", "random")}
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[types.CodeType, dict[str, Any]]]:
+def recording(is_paused: Callable[[], bool] = lambda: False) -> Iterator[dict[types.CodeType, dict[str, Any]]]:
     """Collect each function that this thread runs, with its globals."""
     ran: dict[types.CodeType, dict[str, Any]] = {}
     interlude: types.FrameType | None = None
 
     def on_call(frame: types.FrameType, event: str, arg: Any) -> Any:
         nonlocal interlude
-        if interlude is not None:
+        if interlude is not None or is_paused():
             return None
         if frame.f_code.co_name in _INTERLUDES or frame.f_globals.get("__name__") in ("logging", "warnings"):
             interlude = frame
@@ -77,6 +77,27 @@ def current_values(reads: list[Read], watch: Watch) -> str:
     return digest([_resolve(read, watch) for read in reads])
 
 
+class Globals:
+    """Whether some reads still give the values that they gave once."""
+
+    def __init__(self, reads: list[Read], values: str) -> None:
+        self._reads = reads
+        self._values = values
+        self._watch: Watch | None = None
+        self._match = False
+
+    @classmethod
+    def now(cls, reads: list[Read]) -> Globals:
+        return cls(reads, current_values(reads, Watch()))
+
+    def hold(self) -> bool:
+        if self._watch is None or not self._watch.holds():
+            watch = Watch()
+            self._match = current_values(self._reads, watch) == self._values
+            self._watch = watch
+        return self._match
+
+
 def _resolve(read: Read, watch: Watch) -> str:
     value: Any = sys.modules.get(read[0])
     for name in read[1:]:
@@ -89,7 +110,7 @@ def _resolve(read: Read, watch: Watch) -> str:
             watch.members(namespace)
             return "missing"
         elif getattr(value, name) is getattr(value, name):
-            watch.entry(Attributes(value), name)
+            watch.attribute(value, name)
         else:  # A method or property: it may read anything of its owner.
             break
         value = getattr(value, name)

@@ -14,6 +14,9 @@ class Watch:
         self._owners: list[Any] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
+        self._objects: list[Any] = []
+        self._names: list[str] = []
+        self._attributes: list[Any] = []
         self._containers: list[Any] = []
         self._members: list[tuple[Any, ...]] = []
         self._included: dict[int, Watch] = {}
@@ -36,18 +39,28 @@ class Watch:
     def sequence(self, items: list[Any]) -> None:
         self.mapping(_Indexed(items))
 
+    def attribute(self, owner: Any, name: str) -> None:
+        """For one that may live in no dict, such as a cell's contents."""
+        self._objects.append(owner)
+        self._names.append(name)
+        self._attributes.append(getattr(owner, name))
+
     def include(self, other: Watch) -> None:
-        self._included[id(other)] = other
+        """`other` must be complete. What several watches share is tested once."""
+        self._included |= {id(other): other, **other._included}
 
     def holds(self) -> bool:
         try:
-            return (
-                all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
-                and list(map(tuple, self._containers)) == self._members
-                and all(other.holds() for other in self._included.values())
-            )
-        except (LookupError, ValueError):  # ValueError: a closure cell was emptied.
+            return all(map(Watch._own_part_holds, (self, *self._included.values())))
+        except (LookupError, AttributeError, ValueError):  # ValueError: a closure cell was emptied.
             return False
+
+    def _own_part_holds(self) -> bool:
+        return (
+            all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
+            and all(map(operator.is_, map(getattr, self._objects, self._names), self._attributes))
+            and list(map(tuple, self._containers)) == self._members
+        )
 
 
 class _Indexed(Mapping[int, Any]):
@@ -62,16 +75,3 @@ class _Indexed(Mapping[int, Any]):
 
     def __len__(self) -> int:
         return len(self._items)
-
-
-class Attributes:
-    """Lets a `Watch` follow attributes that live in no dict, such as a cell's contents."""
-
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return getattr(self._owner, name)
-        except AttributeError:
-            raise KeyError(name) from None

@@ -98,6 +98,10 @@ def options_for_capture(module: nn.Module, options: dict[str, Any]) -> dict[str,
     return shown
 
 
+def options_for_replay(options: dict[str, Any]) -> dict[str, Any]:
+    return {**options, _OVERRIDE_KEY: "ours"} if options.get(_OVERRIDE_KEY) is _routed else options
+
+
 def attributes_for_capture(attributes: dict[str, Any]) -> dict[str, Any]:
     """A VAE's attention is an attribute. The sliced one cuts its work by free memory."""
     if attributes.get("optimized_attention") in (vae_layers.normal_attention, vae_layers.xformers_attention):

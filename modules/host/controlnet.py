@@ -72,7 +72,7 @@ class _Attachment:
     def _finish(self) -> None:
         session, self._session = self._session, None
         if session is not None:
-            session.finish()
+            session.close()
 
     def _reduce(self, protocol: int) -> Any:
         """Without it, `copy.copy` would give an object whose methods still act on this one."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import time
 from typing import Any
 
@@ -16,6 +18,8 @@ from .step_cache.cache import StepCache
 
 KEY = "slipstream"
 _TORCH_COMPILE_KEY = "torch.compile"
+# The step cache holds about six hidden states. That is under half of what ComfyUI reserves for a wide video model.
+_WITH_STEP_CACHE = 1.5
 
 
 def speed_up(model: ModelPatcher, settings: Settings, node_id: str | None = None) -> ModelPatcher:
@@ -23,7 +27,11 @@ def speed_up(model: ModelPatcher, settings: Settings, node_id: str | None = None
     wrappers = _Wrappers(settings, node_id)
     clone = model.clone()
     # Of two Slipstream nodes in a chain, the later one decides.
-    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, wrappers.sample), (WrappersMP.APPLY_MODEL, wrappers.apply_model)):
+    for kind, wrapper in (
+        (WrappersMP.OUTER_SAMPLE, wrappers.sample),
+        (WrappersMP.PREPARE_SAMPLING, wrappers.prepare),
+        (WrappersMP.APPLY_MODEL, wrappers.apply_model),
+    ):
         clone.remove_wrappers_with_key(kind, KEY)
         clone.add_wrapper_with_key(kind, KEY, wrapper)
     watch_unloading(clone)
@@ -79,7 +87,13 @@ class _Wrappers:
             return run(*args, **kwargs)
         finally:
             self._sampling, sampling.cache = outer, None
-            sampling.session.finish()
+            sampling.session.close()
+
+    def prepare(self, executor: Any, /, model: Any, noise_shape: Any, *args: Any, **kwargs: Any) -> Any:
+        """ComfyUI uses this shape only to work out how much memory to keep free."""
+        if self._sampling is not None and self._sampling.cache is not None:
+            noise_shape = [*noise_shape[:-1], math.ceil(noise_shape[-1] * _WITH_STEP_CACHE)]
+        return executor(model, noise_shape, *args, **kwargs)
 
     def apply_model(
         self, executor: Any, /, x: Any, t: Any, c_concat: Any = None, c_crossattn: Any = None, control: Any = None,
@@ -93,7 +107,7 @@ class _Wrappers:
             return executor(x, t, c_concat, c_crossattn, control, with_routed_attention(options), **more)
 
         if sampling is None:  # Some packs call the model outside a sampler.
-            with Session(self._settings, None).serving(network):
+            with contextlib.closing(Session(self._settings, None)) as session, session.serving(network):
                 return apply(control)
         sampling.step_start = sampling.step_start or time.perf_counter()
         with sampling.session.serving(network):

@@ -13,17 +13,21 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 import torch
+from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ..engines import ENGINES
-from ..engines.kernels import memory
+from ..engines.kernels import derived, memory
 from ..graph.blueprint import Structure
 from ..runtime import status
+from ..runtime.replay import holdings
+from ..runtime.residence import Residence
 from ..runtime.resident import resident
 from ..runtime.run import Host, Run
 from ..runtime.settings import Settings
 from ..runtime.tree import Tree
 from . import activity, attention, compare, folders, layers
+from .residence import ComfyResidence
 from .summary import Summary
 
 # A tree holds a model's blocks but not the model, so it ends when the model does.
@@ -33,6 +37,12 @@ _trees: weakref.WeakKeyDictionary[nn.Module, Tree] = weakref.WeakKeyDictionary()
 class Comfy(Host):
     options_name = "transformer_options"
     blind_modules = attention.BLIND_MODULES
+    model_modules = ("comfy.",)
+    bookkeeping_modules = (
+        *(f"comfy.{name}" for name in ("model_management", "memory_management", "model_prefetch", "pinned_memory")),
+        *("comfy_aimdo", "comfy_kitchen"),
+    )
+    unkeyed_options = frozenset({"uuids", "sample_sigmas", "callbacks"})  # They would give each run a key of its own.
 
     def __init__(self, show: Callable[[], None]) -> None:
         self._show = show
@@ -48,6 +58,17 @@ class Comfy(Host):
 
     def weights(self, structure: Structure, inputs: Sequence[torch.Tensor]) -> Any:
         return layers.real_weights(structure, inputs)
+
+    def options_for_replay(self, options: dict[str, Any]) -> dict[str, Any]:
+        shown = {name: value for name, value in options.items() if name not in self.unkeyed_options}
+        shown["wrappers"] = shown.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL)  # The others are outside.
+        return attention.options_for_replay(shown)
+
+    def residence(self, structures: Sequence[Structure]) -> Residence:
+        return ComfyResidence(structures)
+
+    def spare_bytes(self, device: torch.device) -> int:
+        return int(comfy.model_management.get_free_memory(device) - comfy.model_management.minimum_inference_memory())
 
     def cache_folder(self) -> Path:
         return folders.cache_folder()
@@ -95,8 +116,10 @@ class Session:
         self.summary.notes[text] = None
         status.record("splits", self._part, text)
 
-    def finish(self) -> None:
+    def close(self) -> None:
         self.summary.is_running, self._heap = False, None
+        holdings.release(self._run)
+        derived.release_gpus()
         self._show()
         if self.summary.step_seconds:
             steps = {"step_seconds": self.summary.step_seconds, "skipped_steps": self.summary.skipped_steps}

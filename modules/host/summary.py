@@ -20,7 +20,14 @@ class Summary:
     notes: dict[str, None] = field(default_factory=dict)
 
     def lines(self) -> list[str]:
-        lines = [self._compiling(), self._calls(), self._speed_up(), self._precision(), self._skipping()]
+        lines = [
+            self._compiling(),
+            self._calls(),
+            self._speed_up(),
+            self._replays(),
+            self._precision(),
+            self._skipping(),
+        ]
         reasons = sorted(self.tally.reasons.copy().items(), key=lambda item: not item[1])[:_MAX_SHOWN_REASONS]
         lines += [f"{'Fell back' if is_failure else 'As stock'}: {why.rstrip('.')}." for why, is_failure in reasons]
         return [line for line in (*lines, *(f"{note}." for note in list(self.notes))) if line]
@@ -45,6 +52,15 @@ class Summary:
     def _speed_up(self) -> str:
         ratio = self.tally.speed_up
         return "" if ratio is None else f"Compiled blocks measured {ratio:.1f}x as fast as stock."
+
+    def _replays(self) -> str:
+        tally = self.tally
+        if tally.replays[True]:
+            return f"Replayed {tally.replays.total()} model calls, {tally.replays[True]} from a CUDA graph."
+        if tally.replays:
+            without = f" No CUDA graph: {tally.graph_obstacle}." if tally.graph_obstacle else ""
+            return f"Replayed {tally.replays.total()} model calls.{without}"
+        return f"Not replayed: {tally.replay_obstacle}." if tally.replay_obstacle else ""
 
     def _precision(self) -> str:
         if self.settings.precision == "exact" or self.tally.has_lossy_calls or self.is_running:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -37,11 +38,7 @@ def _sped_up(base: type) -> type:
 def _served(base: type, name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         settings, node_id = self.slipstream_choice
-        session = Session(settings, node_id, "vae")
-        try:
-            with session.serving(self.first_stage_model):
-                return getattr(base, name)(self, *args, **kwargs)
-        finally:
-            session.finish()
+        with contextlib.closing(Session(settings, node_id, "vae")) as session, session.serving(self.first_stage_model):
+            return getattr(base, name)(self, *args, **kwargs)
 
     return method

@@ -57,7 +57,11 @@ class Race:
 
     @property
     def is_lost(self) -> bool:
-        return not self.is_open and self.best_seconds > _SLOWER * self.stock_seconds + _TIMER_NOISE_SECONDS
+        return not self.is_open and self.is_behind
+
+    @property
+    def is_behind(self) -> bool:
+        return self.best_seconds > _SLOWER * self.stock_seconds + _TIMER_NOISE_SECONDS
 
     @property
     def is_open(self) -> bool:
@@ -65,10 +69,10 @@ class Race:
 
 
 def seconds_for(call: Callable[[], Any], device: torch.device) -> float:
-    _finish(device)
+    finish(device)
     start = time.perf_counter()
     call()
-    _finish(device)
+    finish(device)
     return time.perf_counter() - start
 
 
@@ -77,7 +81,7 @@ def same_noise(device: torch.device) -> Any:
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
-def _finish(device: torch.device) -> None:
+def finish(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 

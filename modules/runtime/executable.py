@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ..engines import ENGINES
 from ..engines.interface import Files, Runner, Shapes
+from ..engines.opaque import opaque
 from ..graph.fingerprint import digest
 from ..graph.program import Program
 from ..store import Store
@@ -36,16 +37,19 @@ class Executable:
         self._runners: dict[str, Runner] = {}
         self._seconds: dict[str, float] | None = None
         self._region = ""  # The first to use it, which names it in the list of compiles.
+        self._shapes: Shapes = ()  # Of the latest run, for compiles and trials.
         self._lock = threading.RLock()
 
-    def select(self, wanted: str, region: str, shapes: Shapes, wait: Callable[[Job], None] | None) -> str:
+    def meet(self, region: str, shapes: Shapes) -> None:
+        self._region, self._shapes = self._region or region, shapes
+
+    def select(self, wanted: str, wait: Callable[[Job], None] | None) -> str:
         """The best engine that is ready. Starts what is missing, and waits for it if given the means."""
-        self._region = self._region or region
         awaited: list[Job] = []
         while True:  # Another server's trial may name an engine that is not ready here.
             with self._lock:
                 needed = self._fastest_or_jobs() if wanted == "auto" else [wanted]
-                jobs = [job for name in needed if (job := self._prepare(name, shapes)) and job not in awaited]
+                jobs = [job for name in needed if (job := self._prepare(name, self._shapes)) and job not in awaited]
             if wait is None or not jobs:
                 break
             for job in jobs:
@@ -56,7 +60,7 @@ class Executable:
 
     def runner(self, name: str) -> Runner:
         if self._runs_apart(name):
-            return functools.partial(resident.run, name, self.program)
+            return opaque(functools.partial(resident.run, name, self.program))
         if name not in self._runners:
             on_plan = functools.partial(status.count, "plans")
             self._runners[name] = ENGINES[name].load(self.program, self._files[name], on_plan)

@@ -15,7 +15,8 @@ from ..graph.values import decode
 from . import check, status
 from .executable import ALWAYS_READY
 from .library import Variant
-from .run import Run, running
+from .run import Run, current, running
+from .tally import Use
 
 # A first call this short is mostly set-up, so stock is timed once more.
 _COLD_SECONDS = 0.05
@@ -58,7 +59,7 @@ class Invocation:
         ]
         tensors = [*self._call.inputs, *weights, *literals]
         self._operands = [tensors[index] for index in self._capture.used]
-        self._engine = self._run.engine_for(self._executable, self._name, self._operands)
+        self._engine = self._run.engine_for(self._executable, (self._name, self._operands))
         for engine, reason in [*self._executable.failures.items(), *status.broken_engines.items()]:
             if self._run.settings.engine in ("auto", engine):
                 self._run.report(engine if engine in status.broken_engines else self._name, reason, is_failure=True)
@@ -77,6 +78,7 @@ class Invocation:
         except Exception as error:
             # Out of memory is the host's to handle: stock then raises it too, or fits.
             is_passing = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            self._run.tally.doubts += 1
             reason = f"{self._engine} failed to run it: {status.describe_error(error)}"
             status.log.debug("Slipstream's engine failed.", exc_info=True)
             raise AsStock(reason, True, lambda: None if is_passing else self._drop_engine(reason)) from None
@@ -88,15 +90,15 @@ class Invocation:
             if flaw is not None:
                 reason = f"{self._engine} failed the first-use check: {flaw}"
                 self._drop_engine(reason)
-                self._run.count("eager")
+                self._run.count(Use("eager"))
                 self._run.report(self._name, reason, is_failure=True)
                 return expected
         for input_index, output_index in self._capture.mutated:
             self._call.inputs[input_index].copy_(self._outputs[output_index])
         if writes:
             self._call.options.update(writes)
-        self._run.count(self._engine)
-        self._run.tally.add(self._variant, self._races.get(self._sizes) or next(iter(self._races.values()), None))
+        race = self._races.get(self._sizes) or next(iter(self._races.values()), None)
+        self._run.count(Use(self._engine, self._variant, race))
         return value
 
     def _refuse_known_obstacles(self) -> None:
@@ -113,10 +115,12 @@ class Invocation:
     def _execute_on_engine(self) -> None:
         device = self._executable.program.device
         self._needs_check = self._engine not in self._variant.checked_engines or self._needs_race()
+        is_racing = self._race is not None and self._race.is_open
+        self._run.tally.doubts += self._needs_check or (self._may_lose and is_racing and self._race.is_behind)  # type: ignore[union-attr]
         if self._needs_check:
             with check.same_noise(device):  # Stock draws the same noise afterwards, and moves the generator on.
                 self._seconds = check.seconds_for(self._compute, device)
-        elif self._race is not None and self._race.is_open:
+        elif self._race is not None and is_racing and not current.is_recording:
             self._race.record(check.seconds_for(self._compute, device))
         else:
             self._compute()
@@ -127,7 +131,7 @@ class Invocation:
     def _compute(self) -> None:
         specs = self._executable.program.inputs
         inputs = [
-            memory.in_order(x, (0, 2, 3, 1)) if spec.channels_last else x.contiguous()
+            x.contiguous() if spec.is_weight else memory.in_order(x, spec.memory_order)
             for x, spec in zip(self._operands, specs, strict=True)
         ]
         with torch.no_grad():

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from ..engines.kernels.choice import choices
 from ..graph import reads
 from ..graph.blueprint import Path as OptionPath
 from ..graph.capture import Capture
@@ -16,7 +17,6 @@ from ..graph.fingerprint import digest
 from ..graph.precision import lowered
 from ..graph.program import Program
 from ..graph.tracing import guards_hold
-from ..graph.watch import Watch
 from ..store import Store
 from . import status, versions
 from .check import Race
@@ -25,6 +25,7 @@ from .settings import cache_folder, max_cache_bytes
 
 MAX_VARIANTS = 32
 _MAX_REMEMBERED = 4096
+_CHOICES = "kernel choices"
 
 
 class Variant:
@@ -41,17 +42,10 @@ class Variant:
         self.failure: str | None = None
         # By engine and input sizes. Only the first size is raced, unless a race has been lost.
         self.races: dict[str, dict[Any, Race]] = {}
-        self._globals: Watch | None = None
-        self._globals_match = False
+        self.globals = reads.Globals(capture.reads, capture.read_values)
 
     def fits(self, key: str, shapes: tuple[Any, ...]) -> bool:
-        if key != self.key or not guards_hold(self.capture.guards, shapes):
-            return False
-        if self._globals is None or not self._globals.holds():
-            watch = Watch()
-            self._globals_match = reads.current_values(self.capture.reads, watch) == self.capture.read_values
-            self._globals = watch
-        return self._globals_match
+        return key == self.key and guards_hold(self.capture.guards, shapes) and self.globals.hold()
 
 
 class Family:
@@ -111,6 +105,7 @@ class Library:
         self.cache_keepers: dict[tuple[str, tuple[str, ...]], str] = {}
         # Held while tracing, which switches flags that are global to torch.
         self.lock = threading.RLock()
+        choices.made, choices.on_new = (self.read(_CHOICES) or {}) | choices.made, self._store_choices
 
     def family(self, key: str) -> Family:
         with self.lock:
@@ -140,6 +135,9 @@ class Library:
     def add_program(self, program: Program) -> Executable:
         self.write(program.digest, program.to_json())
         return self._executables.setdefault(program.digest, Executable(program, self.store))
+
+    def _store_choices(self) -> None:
+        self.write(_CHOICES, dict(list(choices.made.items())[-_MAX_REMEMBERED:]))
 
     def read(self, key: str) -> Any:
         files = self.store.read(digest([versions.software(), key]))

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ..graph.blueprint import OwnCall, Structure
+from ..graph.blueprint import OwnCall
 from ..graph.errors import Uncapturable
 from .invocation import AsStock, Invocation
 from .resolver import Arguments, Resolver
 from .run import Run, current, running
+from .tally import Use
 
 
 class Region(OwnCall):
@@ -40,7 +42,7 @@ class Region(OwnCall):
         with running(None if refusal.with_layers else run):
             result = self.module._call_impl(*args, **kwargs)
         refusal.remember()
-        run.count("eager")
+        run.count(Use("eager"))
         run.report(self.name, refusal.reason, refusal.is_failure)
         return result
 
@@ -49,19 +51,21 @@ class Region(OwnCall):
         if resolver is None or not resolver.is_current(run):
             resolver = self._resolver = Resolver(self.module, self.name, run, resolver.attempts if resolver else 0)
         family, call = resolver.describe(arguments)
-        _refuse_unsupported_modes(call.inputs, resolver.structure)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (*call.inputs, *resolver.structure.weights())):
+            raise Uncapturable("gradients are on; call it under torch.no_grad() or torch.inference_mode()")
+        refuse_unsupported_modes()
         with run.host.weights(resolver.structure, call.inputs) as weights:
             variant = resolver.find(family, call, weights)
             if variant is None:
-                variant, call = resolver.capture(arguments, weights)
+                run.tally.doubts += 1
+                with _disable_current_modes():  # A recording, for one, must not meet the tracer's tensors.
+                    variant, call = resolver.capture(arguments, weights)
             invocation = Invocation(self.module, self.name, run, run.at_precision(variant), call, *arguments)
             invocation.execute(weights)
         return invocation
 
 
-def _refuse_unsupported_modes(inputs: list[Tensor], structure: Structure) -> None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *structure.weights())):
-        raise Uncapturable("gradients are on; call it under torch.no_grad() or torch.inference_mode()")
+def refuse_unsupported_modes() -> None:
     if torch._C._is_any_autocast_enabled():
         raise Uncapturable("autocast is on")
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:

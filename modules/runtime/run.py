@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,8 +16,9 @@ from . import status
 from .background import Job, background
 from .executable import Executable
 from .library import Variant, library_in
+from .residence import Residence
 from .settings import Settings, is_strict
-from .tally import Tally
+from .tally import Tally, Use
 
 
 class Fallback(RuntimeError):
@@ -25,6 +27,22 @@ class Fallback(RuntimeError):
 
 class Host(Conventions):
     """What the runtime asks of the program around it. The defaults suit plain torch."""
+
+    # For replays. Prefixes of the Python modules whose code keeps no state between calls, and of those
+    # whose code only moves weights or looks for Cancel.
+    model_modules: tuple[str, ...] = ()
+    bookkeeping_modules: tuple[str, ...] = ()
+    unkeyed_options: frozenset[str] = frozenset()  # Code that names one of them is not replayed.
+
+    def options_for_replay(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options
+
+    def residence(self, structures: Sequence[Structure]) -> Residence:
+        return Residence(structures)
+
+    def spare_bytes(self, device: torch.device) -> int:
+        """The memory that is free, and that the host has no plans for."""
+        return 0
 
     def cache_folder(self) -> Path | None:
         return None
@@ -70,19 +88,34 @@ class Run:
                 self.tally.precision_obstacle = obstacle
         return self.library.at_precision(variant, self._precisions[device])
 
-    def engine_for(self, executable: Executable, region: str, tensors: Sequence[torch.Tensor]) -> str:
-        """Fixed at first use, so that no picture is made half by one engine and half by another."""
+    def engine_for(self, executable: Executable, use: tuple[str, Sequence[torch.Tensor]] | None = None) -> str:
+        """Fixed at first use, so that no picture is made half by one engine and half by another.
+
+        `use` is the region's name and its operands. A replay has neither, and goes by the last.
+        """
         name = self._engines.get(executable)
         if name is None or name in executable.failures:
-            shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+            if use is not None:
+                executable.meet(use[0], tuple(tuple(tensor.shape) for tensor in use[1]))
             wait = self._wait if self.settings.first_run == "wait" else None
-            name = self._engines[executable] = executable.select(self.settings.engine, region, shapes, wait)
+            name = self._engines[executable] = executable.select(self.settings.engine, wait)
             self.tally.jobs |= {job: None for job in executable.jobs.values() if not job.done.is_set()}
         return name
 
-    def count(self, engine: str) -> None:
-        self.tally.calls[engine] += 1
-        status.count(engine)
+    def count(self, use: Use, calls: int = 1) -> None:
+        self.tally.uses[use] += calls
+        status.count(use.engine, calls)
+
+    def count_replay(
+        self, uses: Mapping[Use, int], reasons: dict[str, bool], is_graph: bool, graph_obstacle: str | None
+    ) -> None:
+        for use, calls in uses.items():
+            self.count(use, calls)
+        self.tally.reasons.update(reasons)
+        self.tally.replays[is_graph] += 1
+        self.tally.graph_obstacle = graph_obstacle
+        status.count("replays")
+        status.count("graph_replays", is_graph)
 
     def report(self, region: str, reason: str, is_failure: bool) -> None:
         """A failure is a fallback. Anything else is a split: Python that runs as stock does, by design."""
@@ -101,6 +134,8 @@ class Run:
 
 class _Current(threading.local):
     run: Run | None = None
+    is_inside_whole = False
+    is_recording = False
 
 
 current = _Current()

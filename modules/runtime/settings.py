@@ -9,7 +9,7 @@ from pathlib import Path
 from ..engines import ENGINES
 
 CHOICES = {
-    "engine": ("auto", *ENGINES),
+    "engine": ("auto", *(name for name, engine in ENGINES.items() if engine.is_selectable)),
     "first_run": ("background", "wait"),
     "precision": ("exact", "fast", "8bit"),
     "step_cache": ("off", "light", "medium", "strong"),
@@ -60,6 +60,12 @@ def max_cache_bytes() -> int:
 
 def compile_seconds() -> float:
     return _positive_number("SLIPSTREAM_COMPILE_SECONDS", 900)
+
+
+def replay_seconds() -> float:
+    """In a longer call Python's share is small, and the first-use check would cost more than replays save."""
+    variable = "SLIPSTREAM_REPLAY_SECONDS"
+    return 0 if os.environ.get(variable) == "0" else _positive_number(variable, 0.5)
 
 
 def _positive_number(variable: str, default: float) -> float:

@@ -14,6 +14,7 @@ from ..engines import ENGINES
 
 MAX_REASONS = 500
 _MAX_LISTED_COMPILES = 200
+_COUNTERS = ("compiles", "plans", "disk_hits", "pending", "skipped_steps", "replays", "graph_replays")
 log = logging.getLogger("slipstream")
 
 _lock = threading.Lock()
@@ -60,7 +61,7 @@ def snapshot(device_type: str = "cpu") -> dict[str, Any]:
     with _lock:
         return {
             "engines": {name: {"available": reason is None, "reason": reason} for name, reason in missing.items()},
-            **{name: _counts[name] for name in ("compiles", "plans", "disk_hits", "pending", "skipped_steps")},
+            **{name: _counts[name] for name in _COUNTERS},
             "calls": {name: _counts[name] for name in (*ENGINES, "eager")},
             **{kind: [{"region": region, "reason": why} for region, why in found] for kind, found in _reasons.items()},
         }

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ..engines import ENGINES
-from ..engines.interface import Engine, OutsideGuards, Runner, Shapes
+from ..engines.interface import Engine, OutsideGuards, Runner, Shapes, made_up
+from ..engines.kernels.choice import device_seconds
 from ..graph.program import Program
 from . import exchange
-from .check import seconds_for
 from .status import describe_error
 from .worker import decode_files, encode_files
 
@@ -52,7 +52,7 @@ def _run(engine: Engine, program: Program, digest: str, inputs: Any, outputs: st
     parcel = None
     with contextlib.suppress(OutsideGuards):
         if outputs is None:
-            _runners[digest](_made_up(program, inputs))
+            _runners[digest](made_up(program, inputs))
         else:
             *tensors, noise = exchange.get(inputs)
             torch.set_rng_state(noise.clone())
@@ -62,27 +62,14 @@ def _run(engine: Engine, program: Program, digest: str, inputs: Any, outputs: st
 
 @torch.inference_mode()
 def _measure(runner: Runner, program: Program, shapes: Shapes, to_beat: float) -> float | None:
-    inputs = _made_up(program, shapes)
+    inputs = made_up(program, shapes)
     try:
         runner(inputs)
     except OutsideGuards:
         return None
     best = math.inf
     for _ in range(_TIMED_CALLS):
-        best = min(best, seconds_for(lambda: runner(inputs), program.device))
+        best = min(best, device_seconds(lambda: runner(inputs), program.device))
         if best > to_beat * _HOPELESS:
             break
     return best
-
-
-def _made_up(program: Program, shapes: Shapes) -> list[torch.Tensor]:
-    inputs = []
-    for spec, shape in zip(program.inputs, shapes, strict=True):
-        tensor = torch.empty(
-            shape, dtype=getattr(torch, spec.dtype), device=spec.device, memory_format=spec.memory_format
-        )
-        # Values of a real model's size, because the attention kernel's path depends on them.
-        spread = math.prod(shape[1:]) ** -0.5 if spec.is_weight and tensor.numel() else 1.0
-        tensor.copy_(torch.randn(shape, device=spec.device) * (spread if tensor.is_floating_point() else 0))
-        inputs.append(torch.nn.Parameter(tensor, requires_grad=False) if spec.is_weight else tensor)
-    return inputs

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import threading
 from collections.abc import Iterator
 
 from torch import nn
 
-from ..graph.blueprint import CALL_SLOT, OwnCall
+from ..graph.blueprint import CALL_SLOT
 from ..graph.watch import Watch
 from .background import background
 from .region import Region
+from .replay.whole import Whole
 from .run import Run, running
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_lock = threading.Lock()
-_users: collections.Counter[int] = collections.Counter()
 
 
 class Tree:
@@ -25,34 +23,44 @@ class Tree:
 
     Regions nest. The outermost one that can be captured runs compiled, and those inside it go unused.
     One that cannot runs its own Python, which calls the regions inside it.
+    Around them all, a host's model is a `Whole`.
     """
 
     def __init__(self, root: nn.Module, includes_root: bool) -> None:
         self.watch = Watch()
-        self._regions: dict[int, Region] = {}
+        self._regions: dict[int, Region | Whole] = {}
+        self._lock = threading.Lock()
+        self._users = 0
         self._seen = {id(root)}
         name = type(root).__name__
+        self._with_repeats: set[int] = set()
         _, has_repeats = self._visit_children(root, name)
         if includes_root and not has_repeats:
             self._regions[id(root)] = Region(root, name)
+        if has_repeats and not includes_root:  # A VAE itself is never called, but its encoder and decoder are.
+            parts = [
+                (child, f"{name}.{key}") for key, child in root.named_children() if id(child) in self._with_repeats
+            ]
+            self._regions |= {id(module): Whole(module, label) for module, label in [(root, name), *parts]}
 
     @contextlib.contextmanager
     def serving(self, run: Run) -> Iterator[None]:
-        with _lock:
-            installed = [r for r in self._regions.values() if isinstance(vars(r.module).get(CALL_SLOT), OwnCall | None)]
-            for region in installed:
-                vars(region.module).setdefault(CALL_SLOT, region)
-                _users[id(region.module)] += 1
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                for region in self._regions.values():
+                    if (namespace := region.module.__dict__).get(CALL_SLOT) is None:
+                        namespace[CALL_SLOT] = region
         try:
             with running(run), background.model_running():
                 yield
         finally:
-            with _lock:  # Another thread may still be inside the same modules.
-                for region in installed:
-                    _users[id(region.module)] -= 1
-                    if not _users[id(region.module)]:
-                        del _users[id(region.module)]
-                        vars(region.module).pop(CALL_SLOT, None)
+            with self._lock:  # Another thread may still be inside the same modules.
+                self._users -= 1
+                if not self._users:
+                    for region in self._regions.values():
+                        if (namespace := region.module.__dict__).get(CALL_SLOT) is region:
+                            del namespace[CALL_SLOT]
 
     def _visit(self, module: nn.Module, name: str) -> tuple[bool, bool]:
         """Tells whether the module holds matrix weights, and whether it holds repeated blocks."""
@@ -63,6 +71,8 @@ class Tree:
         has_matrices = has_matrices or _has_matrices(module)
         if has_matrices and not has_repeats and not _only_calls_blocks(module):
             self._regions[id(module)] = Region(module, name)
+        if has_repeats and not _only_calls_blocks(module):
+            self._with_repeats.add(id(module))
         return has_matrices, has_repeats
 
     def _visit_children(self, module: nn.Module, name: str) -> tuple[bool, bool]:

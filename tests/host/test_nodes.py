@@ -23,10 +23,12 @@ def test_status_has_every_documented_field(server):
         "pending",
         "calls",
         "skipped_steps",
+        "replays",
+        "graph_replays",
         "fallbacks",
         "splits",
     }
-    assert set(status["calls"]) == {"oneflow", "inductor", "aten", "eager"}
+    assert set(status["calls"]) == {"oneflow", "inductor", "triton", "aten", "eager"}
     assert status["engines"]["aten"] == {"available": True, "reason": None}
 
 
@@ -104,7 +106,7 @@ def test_without_oneflow_or_a_compiler(tmp_path, judge_for):
     with Server([models.FOLDER], environment=environment, pack_name="slip stream é.v1") as server:
         judge = judge_for(server)
         engines = server.status()["engines"]
-        assert [engine["available"] for engine in engines.values()] == [False, False, True]
+        assert [engine["available"] for engine in engines.values()] == [False, False, False, True]
         with pytest.raises(PromptError, match=r"OneFlow is not installed.*pip install oneflow==0\.9\.0"):
             judge.run(plain, Speed(engine="oneflow"))
         with pytest.raises(PromptError, match=r"needs a C\+\+ compiler"):

@@ -62,7 +62,7 @@ def test_results_and_written_arguments_are_stocks(script):
         ours = torch.randn(2, batch, 8, 8, 8).unbind()
         ours, stocks = ([x.clone() for x in ours] for _ in range(2))
         torch.testing.assert_close([compiled(*ours), ours], [module(*stocks), stocks], atol=1e-4, rtol=1e-4)
-    assert gained().calls == {"aten": 2, "eager": 0, "inductor": 0, "oneflow": 0}
+    assert {engine: count for engine, count in gained().calls.items() if count} == {"aten": 2}
 
 
 def operators(module, *args):

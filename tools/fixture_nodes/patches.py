@@ -68,11 +68,11 @@ def _activation_shape(model: Any) -> Any:
 
 
 @fixture("WeightsChangedMidRun", "MODEL")
-def _weights_changed_mid_run(model: Any, gain: float) -> Any:
+def _weights_changed_mid_run(model: Any, gain: float, after_step: int = 0) -> Any:
     """Scales weights in place for the later steps, and tells nobody. `gain` is a power of two, to undo exactly."""
 
     def wrapper(apply: Any, call: dict[str, Any]) -> Any:
-        is_late = call["timestep"][0] < call["c"]["transformer_options"]["sample_sigmas"][0]
+        is_late = call["timestep"][0] < call["c"]["transformer_options"]["sample_sigmas"][after_step]
         named = model.model.diffusion_model.named_parameters()
         weights = [weight for name, weight in named if is_late and name.endswith(("layers.3.weight", "to_v.weight"))]
         for weight in weights:

@@ -2,13 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
 from ...graph import ops
-from . import attention, convolution, gpu, linear
+from ..opaque import opaque
+from . import attention, convolution, gpu, half, linear
+
+Kernel = Callable[..., Tensor]
+
+
+def _either(for_cpu_float32: Kernel, otherwise: Kernel) -> Kernel:
+    whole = opaque(for_cpu_float32)
+
+    @functools.wraps(for_cpu_float32, assigned=["__name__"])
+    def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return (whole if x.is_cpu and x.dtype == torch.float32 else otherwise)(x, *args, **kwargs)
+
+    return kernel
+
+
+KERNELS = {
+    "linear": _either(linear.linear, opaque(gpu.linear)),
+    "feed_forward": opaque(linear.feed_forward),
+    "conv2d": _either(convolution.conv2d, half.conv2d),
+    "enlarged_conv2d": _either(convolution.enlarged_conv2d, half.enlarged_conv2d),
+    "attention": _either(attention.attention, half.attention),
+}
 
 if ops.library is not None:
-    ops.library.impl("linear", linear.linear, "CPU")
-    ops.library.impl("linear", gpu.linear, "CUDA")
-    ops.library.impl("feed_forward", linear.feed_forward, "CPU")
-    ops.library.impl("conv2d", convolution.conv2d, "CPU")
-    ops.library.impl("enlarged_conv2d", convolution.enlarged_conv2d, "CPU")
-    ops.library.impl("attention", attention.attention, "CPU")
+    for _name, _kernel in KERNELS.items():
+        ops.library.impl(_name, _kernel, "CPU")
+        ops.library.impl(_name, _kernel, "CUDA")

@@ -9,6 +9,7 @@ shows any LoRA or scaling that is applied mid-run.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -51,6 +52,11 @@ def derived_or_fresh(weight: Tensor, derive: Callable[..., T], *settings: Any) -
     return derive(weight, *settings) if kept is None else kept
 
 
+def crossing(weight: Tensor) -> Tensor:
+    """An element of every row and every column. Of a contiguous weight it is a view."""
+    return weight.reshape(-1)[:: _crossing_step(weight.shape)]
+
+
 def doubt() -> None:
     """A run begins."""
     global _run
@@ -61,24 +67,30 @@ def release() -> None:
     _entries.clear()
 
 
+def release_gpus() -> None:
+    """A run has ended. ComfyUI plans its next loads as if it could free all that is on the card."""
+    for weight in [weight for weight, entry in list(_entries.items()) if not entry.diagonal.is_cpu]:
+        _entries.pop(weight, None)
+
+
 def _current_entry(weight: Tensor) -> _Entry:
     rows = weight.flatten(1)
-    diagonal = rows.take(_diagonal(*rows.shape, weight.device))
+    diagonal = crossing(weight)
     entry: _Entry | None = _entries.get(weight)
     if entry is not None and not (entry.diagonal.device == weight.device and entry.diagonal.equal(diagonal)):
         entry = None
     if entry is None or entry.checked_in is not _run:
         projection = torch.mv(rows.float(), _direction(rows.shape[1], weight.device))
         if entry is None or not entry.projection.equal(projection):
-            entry = _entries[weight] = _Entry(projection, diagonal, _run)
+            entry = _entries[weight] = _Entry(projection, diagonal.clone(), _run)
         entry.checked_in = _run
     return entry
 
 
 @functools.lru_cache(maxsize=256)
-def _diagonal(rows: int, columns: int, device: torch.device) -> Tensor:
-    steps = torch.arange(max(rows, columns), device=device)
-    return steps * rows // len(steps) * columns + steps * columns // len(steps)
+def _crossing_step(shape: torch.Size) -> int:
+    rows, columns = shape[:1].numel(), shape[1:].numel()
+    return next((step for step in range(min(rows, columns), 1, -1) if math.gcd(step, columns) == 1), 1)
 
 
 @functools.lru_cache(maxsize=256)

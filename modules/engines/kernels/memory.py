@@ -16,6 +16,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..opaque import opaque
+
 _MIN_BYTES = (32 << 20) - (64 << 10)
 _HELD_BLOCKS = 16
 _TRIM_SECONDS = 2.0
@@ -62,6 +64,7 @@ def release() -> None:
         trim.start()
 
 
+@opaque
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """`tensor`, with its axes lying in memory in `order`."""
     permuted = tensor.permute(*order) if order else tensor

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..opaque import opaque
 from . import memory
 from .onednn import SCRATCH_ELEMENTS
 
 
+@opaque
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     if x.is_contiguous() or x.ndim != 4 or x.dtype != torch.float32:
         return functional.group_norm(x.contiguous(), groups, weight, bias, eps)

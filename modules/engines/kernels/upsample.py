@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..opaque import opaque
 from . import memory
 
 
+@opaque
 def nearest(x: Tensor, size: list[int] | None, factors: list[float] | None) -> Tensor:
     batch, channels, height, width = x.shape
     doubles = list(size or factors or ()) == ([2 * height, 2 * width] if size else [2, 2])

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from ...graph.precision import is_lowered
 from ...graph.program import Program
 from ..interface import Engine, Files, Runner
+from ..opaque import opaque
 
 INSTALL = 'pip install oneflow==0.9.0 nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66 "numpy<2"'
 # OneFlow's CPU build has no half-precision matrix product.
@@ -21,6 +22,7 @@ DTYPES = {"cpu": ("float32",), "cuda": ("float32", "float16")}
 class OneFlow(Engine):
     name = "oneflow"
     can_crash = True
+    suits_cuda_graphs = False  # It has streams and threads of its own.
     repair = f"Repair it with: {INSTALL}"
 
     def missing(self, device_type: str) -> str | None:
@@ -42,7 +44,7 @@ class OneFlow(Engine):
     def load(self, program: Program, files: Files, on_plan: Callable[[], None]) -> Runner:
         from .plans import PlannedProgram
 
-        return PlannedProgram(program, on_plan)
+        return opaque(PlannedProgram(program, on_plan).__call__)
 
     def release(self) -> None:
         if (plans := sys.modules.get(f"{__package__}.plans")) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import fx
 
-from . import cleanup, fusion, layout, mutation
+from . import cleanup, fusion, layout, mutation, projections
 
 
 def rewrite(graph: fx.Graph) -> None:
@@ -13,7 +13,10 @@ def rewrite(graph: fx.Graph) -> None:
     cleanup.remove_dead_code(graph)
     # Layout is invisible to pure code only: with writes, it decides which tensors share memory.
     channels_last = is_pure and layout.prefer_channels_last(graph)
-    fusion.fuse_for_cpu(graph, is_pure, channels_last)
+    fusion.fuse(graph, is_pure, channels_last)
+    if is_pure:
+        cleanup.remove_copies_of_inputs(graph)
+        projections.join_projections(graph)
     cleanup.remove_dead_code(graph)
     layout.keep_outputs_fresh(graph)
     graph.lint()

@@ -45,6 +45,13 @@ def remove_identities(graph: fx.Graph) -> None:
             bypass(node)
 
 
+def remove_copies_of_inputs(graph: fx.Graph) -> None:
+    """They were made to be written to, and a pure graph writes to nothing."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        if node.all_input_nodes[0].op == "placeholder" and not node.kwargs:
+            bypass(node)
+
+
 def remove_dead_code(graph: fx.Graph) -> None:
     """An unused random draw stays, because it moves the generator on."""
     for node in reversed(graph.nodes):

@@ -1,4 +1,4 @@
-"""Puts the fused CPU operators of `graph/ops.py` in place of the ATen calls that they equal."""
+"""Puts the fused operators of `graph/ops.py` in place of the ATen calls that they equal."""
 
 from __future__ import annotations
 
@@ -8,30 +8,32 @@ from typing import Any
 import torch
 from torch import fx
 
-from .nodes import arguments, only_user, replace, same_shape, same_size, suits_cpu_kernels, value
+from .nodes import arguments, only_user, replace, same_shape, same_size, suits_cpu_kernels, suits_half_kernels, value
 
 aten = torch.ops.aten
 ours = torch.ops.slipstream
 
 
-def fuse_for_cpu(graph: fx.Graph, is_pure: bool, channels_last: bool) -> None:
-    rules: list[tuple[Any, Any]] = [
-        (aten.linear.default, _linear),
-        (aten.conv2d.default, _conv2d if channels_last else _conv2d_in_stock_layout),
+def fuse(graph: fx.Graph, is_pure: bool, channels_last: bool) -> None:
+    on_cpu, anywhere = [suits_cpu_kernels], [suits_cpu_kernels, suits_half_kernels]
+    rules: list[tuple[Any, Any, Any]] = [
+        (aten.linear.default, _linear, on_cpu),
+        (aten.conv2d.default, _conv2d, anywhere) if channels_last else (aten.conv2d.default, _conv2d_as_stock, on_cpu),
     ]
     if is_pure:  # These move a computation later, past any write, or change a layout.
         rules += [
-            (aten.scaled_dot_product_attention.default, _attention),
-            (ours.linear.default, _activation),
-            (ours.linear.default, _feed_forward),
-            (aten.add.Tensor, _residual),
+            (aten.scaled_dot_product_attention.default, _attention, anywhere),
+            (ours.linear.default, _activation, on_cpu),
+            (ours.linear.default, _feed_forward, on_cpu),
+            (aten.add.Tensor, _residual, anywhere),
         ]
     if channels_last:
-        rules.append((ours.conv2d.default, _enlargement))
-    for target, rule in rules:
-        for node in [node for node in graph.nodes if node.target is target]:
+        rules.append((ours.conv2d.default, _enlargement, anywhere))
+    for target, rule, kinds in rules:
+        for node in [node for node in graph.nodes if node.target is target and node.users]:
             operands = [value(operand) for operand in (node, *node.all_input_nodes)]
-            if node.users and all(isinstance(x, torch.Tensor) and suits_cpu_kernels(x) for x in operands):
+            is_uniform = all(isinstance(x, torch.Tensor) and x.dtype == value(node).dtype for x in operands)
+            if is_uniform and any(all(map(suits, operands)) for suits in kinds):
                 rule(node)
 
 
@@ -50,7 +52,7 @@ def _conv2d(node: fx.Node) -> bool:
     return True
 
 
-def _conv2d_in_stock_layout(node: fx.Node) -> None:
+def _conv2d_as_stock(node: fx.Node) -> None:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     if statically_known_true(value(node).stride(-1) == 1) and _conv2d(node):
@@ -64,7 +66,11 @@ def _enlargement(node: fx.Node) -> None:
     enlarged, weight, bias, *geometry = node.all_input_nodes[0], *node.args[1:]
     is_plain = geometry == [[1, 1], [1, 1], None] and value(weight).shape[2:] == (3, 3)  # type: ignore[arg-type]
     if is_plain and enlarged.target is aten.upsample_nearest2d.vec and only_user(enlarged) is node:
-        x, size, _ = arguments(enlarged).values()
+        x, size, factors = arguments(enlarged).values()
+        if size is None and list(factors) == [2, 2]:
+            with node.graph.inserting_before(node):
+                sides = [node.graph.call_function(aten.sym_size.int, (x, axis)) for axis in (2, 3)]
+                size = [node.graph.call_function(operator.mul, (side, 2)) for side in sides]
         if size is not None:
             replace(node, ours.enlarged_conv2d.default, x, weight, bias, *size)
 
@@ -79,7 +85,7 @@ def _attention(node: fx.Node) -> None:
         replace(node, ours.attention.default, given["query"], given["key"], given["value"], given["scale"])
 
 
-def _activation_name(node: fx.Node | None) -> str | None:
+def activation_name(node: fx.Node | None) -> str | None:
     if node is None:
         return None
     if node.target is aten.gelu.default:
@@ -91,7 +97,7 @@ def _activation_name(node: fx.Node | None) -> str | None:
 def _activation(node: fx.Node) -> None:
     """activation(linear(x)) is one oneDNN call."""
     user = only_user(node)
-    activation = _activation_name(user)
+    activation = activation_name(user)
     if user is not None and activation is not None:
         replace(user, node.target, *node.args[:3], activation, None)
         node.graph.erase_node(node)
@@ -114,7 +120,7 @@ def _gate(product: fx.Node) -> tuple[fx.Node, str] | None:
     if product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2:
         return None
     plain, activated = product.all_input_nodes
-    activation = _activation_name(activated)
+    activation = activation_name(activated)
     if activation is None or plain.target is not operator.getitem:
         return None
     halves, gate = plain.all_input_nodes[0], activated.all_input_nodes[0]

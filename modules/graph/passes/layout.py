@@ -7,7 +7,7 @@ from torch import fx
 
 from ..program import CHANNELS_LAST, IS_WEIGHT
 from .aliasing import Aliases
-from .nodes import bypass, is_random, suits_cpu_kernels, value
+from .nodes import bypass, is_random, suits_cpu_kernels, suits_half_kernels, value
 
 aten = torch.ops.aten
 
@@ -47,8 +47,7 @@ def keep_outputs_fresh(graph: fx.Graph) -> None:
 
 def _gains(convolution: fx.Node) -> bool:
     image = value(convolution)
-    on_tensor_cores = image.is_cuda and image.dtype in (torch.float16, torch.bfloat16)
-    return image.ndim == 4 and (on_tensor_cores or suits_cpu_kernels(image))
+    return image.ndim == 4 and (suits_half_kernels(image) or suits_cpu_kernels(image))
 
 
 def _depends_on_layout(node: fx.Node) -> bool:

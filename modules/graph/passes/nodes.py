@@ -65,5 +65,9 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def suits_half_kernels(tensor: torch.Tensor) -> bool:
+    return tensor.device.type in ("cpu", "cuda") and tensor.dtype in (torch.float16, torch.bfloat16)
+
+
 def suits_cpu_kernels(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()

@@ -1,0 +1,1 @@
+"""Hand-written Triton kernels for the memory-bound work between matrix products."""

@@ -1,0 +1,187 @@
+"""A model's calls: by its own Python and its regions until a form of call has settled, then recorded, then replayed."""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...graph.blueprint import OwnCall, Structure
+from ...graph.errors import Uncapturable
+from .. import check, status
+from ..library import remember
+from ..region import refuse_unsupported_modes
+from ..run import Run, current
+from ..settings import replay_seconds
+from . import holdings
+from .arguments import Arguments
+from .course import Course
+from .model import Model
+from .playback import Playback
+
+_MAX_COURSES = 16
+_MAX_RECORDINGS = 6  # A course is recorded again whenever an engine or a global has changed.
+_MAX_MOVES = 3  # Of the weights, in one run.
+_NOT_REPLAYED = object()
+
+
+@dataclass
+class _State:
+    """Of one model in one run."""
+
+    refusal: str | None = None
+    model: Model | None = None
+    moves: int = 0
+    courses: dict[Any, Course] = field(default_factory=dict)
+    playbacks: dict[Course, Playback] = field(default_factory=dict)
+
+
+class Whole(OwnCall):
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._module = weakref.ref(module)  # A tree must not keep its model alive.
+        self._name = name
+        self._structures: dict[nn.Module, Structure] = {}
+        self._is_ripe: dict[Any, bool] = {}
+        self._courses: dict[Any, Course] = {}
+
+    @property
+    def module(self) -> nn.Module:
+        return self._module()  # type: ignore[return-value]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        usual = functools.partial(self.module._call_impl, *args, **kwargs)
+        run = None if torch.compiler.is_dynamo_compiling() else current.run
+        if run is None or current.is_inside_whole or not (torch.is_inference_mode_enabled() and replay_seconds()):
+            return usual()
+        state = holdings.of(run).setdefault(self, _State())
+        current.is_inside_whole = True
+        try:
+            try:
+                arguments = self._admit(run, state, args, kwargs)
+            except Uncapturable as obstacle:
+                run.tally.replay_obstacle, arguments = str(obstacle), None
+            return usual() if arguments is None else self._call(run, state, arguments, usual)
+        finally:
+            current.is_inside_whole = False
+
+    def _admit(self, run: Run, state: _State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if run.settings.step_cache != "off":
+            raise Uncapturable("the step cache decides at each step what runs")
+        if obstacle := state.refusal or run.host.recording():
+            raise Uncapturable(obstacle)
+        refuse_unsupported_modes()
+        return Arguments(args, kwargs, run.host)
+
+    def _call(self, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
+        key = arguments.key, run.settings, run.library, torch.get_default_dtype()
+        if not self._is_ripe.get(key):
+            return self._ripen(key, run, arguments, usual)
+        while (model := self._model(run, state)) is not None:
+            with model.residence.held() as is_in_place:
+                if is_in_place and model.watch.holds():
+                    return self._follow(self._course(key, state, model), run, state, arguments, usual)
+            state.model, state.moves = None, state.moves + 1
+        run.tally.replay_obstacle = state.refusal
+        return usual()
+
+    def _ripen(self, key: Any, run: Run, arguments: Arguments, usual: Callable[[], Any]) -> Any:
+        """A form of call is ripe once it has been short, and no block had to be captured, checked or raced."""
+        devices, doubts = {tensor.device for tensor in arguments.tensors}, run.tally.doubts
+        start = time.perf_counter()
+        result = usual()
+        for device in devices:
+            check.finish(device)
+        remember(self._is_ripe, key, run.tally.doubts == doubts and time.perf_counter() - start < replay_seconds())
+        return result
+
+    def _model(self, run: Run, state: _State) -> Model | None:
+        if state.model is None:
+            state.courses.clear()
+            state.playbacks.clear()
+            try:
+                if state.moves >= _MAX_MOVES:
+                    raise Uncapturable("its weights keep moving, or it keeps changing its attributes")
+                state.model = Model(self.module, run.host, self._structures)
+            except Uncapturable as obstacle:
+                state.refusal = str(obstacle)
+        return state.model
+
+    def _course(self, key: Any, state: _State, model: Model) -> Course:
+        if key not in state.courses:
+            latest = self._courses.pop((key, model.key), Course())
+            state.courses[key] = self._courses[key, model.key] = latest
+            if len(self._courses) > _MAX_COURSES:
+                del self._courses[next(iter(self._courses))]
+        return state.courses[key]
+
+    def _follow(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
+        if course.refusal is None and course.is_current(run):
+            result = self._replay(course, run, state, arguments, usual)
+            return usual() if result is _NOT_REPLAYED else result
+        state.playbacks.pop(course, None)
+        if course.refusal is None and course.recordings >= _MAX_RECORDINGS:
+            course.refusal = "what it depends on keeps changing"
+        result = usual() if course.refusal else self._record(course, run, state, arguments, usual)
+        run.tally.replay_obstacle = course.refusal or run.tally.replay_obstacle
+        return result
+
+    def _record(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
+        assert state.model is not None
+        doubts, current.is_recording = run.tally.doubts, True
+        try:
+            result = course.record(usual, arguments, state.model.residence.weights, run)
+        finally:
+            current.is_recording = False
+        with state.model.residence.held() as is_in_place:
+            # The tape would hold a check or a fallback, or miss something that the call has left behind.
+            if run.tally.doubts != doubts or not (is_in_place and state.model.watch.holds()):
+                course.tape = course.refusal = None
+                self._is_ripe.clear()
+        if course.tape is not None:
+            self._playback(course, run, state).remember(arguments.tensors)
+        return result
+
+    def _playback(self, course: Course, run: Run, state: _State) -> Playback:
+        assert state.model is not None
+        if course not in state.playbacks:
+            state.playbacks[course] = Playback(course, state.model.residence.weights, run.host.spare_bytes)
+        return state.playbacks[course]
+
+    def _replay(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
+        """A tape writes to nothing that the caller sees, so after any failure the usual way is still open."""
+        run.host.poll()
+        if course not in state.playbacks:
+            course.recordings = 0
+        playback, flaw = self._playback(course, run, state), None
+        try:
+            result, write = arguments.outcome(course.effects, playback(arguments.tensors))
+        except (torch.OutOfMemoryError, MemoryError):
+            state.refusal = "memory ran out"
+            state.playbacks.clear()
+            return _NOT_REPLAYED
+        except Exception as error:
+            status.log.debug("Slipstream's replay failed.", exc_info=True)
+            result, flaw = _NOT_REPLAYED, f"its replay failed: {status.describe_error(error)}"
+        if flaw is None and playback.form not in course.checked_forms:
+            ours, result = result, usual()
+            if (flaw := check.difference(ours, result, arguments.tensors, "exact")) is None:
+                course.checked_forms |= {"plain", playback.form}  # Its steps are those of every other form.
+                return result
+            flaw = f"its replay failed the first-use check: {flaw}"
+        if flaw is not None:
+            del state.playbacks[course]
+            if playback.form == "graph":
+                course.graph_obstacle = flaw
+            else:
+                course.refusal = flaw
+            run.report(self._name, flaw, is_failure=True)
+            return result
+        write()
+        run.count_replay(course.uses, course.reasons, playback.form == "graph", playback.graph_obstacle)
+        return result
