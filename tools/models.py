@@ -27,7 +27,7 @@ FOLDER = paths.WORK / f"models-{hashlib.sha256(_RECIPE).hexdigest()[:8]}"
 
 def checkpoint(network: str, seed: int = 0, variant: str = "bare") -> str:
     """Variants: "bare" is the diffusion model alone; "with-vae" adds SD's VAE, and "whole" SD1.5's text
-    encoder too; "fp8" and "scaled-fp8" are 8-bit."""
+    encoder too; "fp8" and "scaled-fp8" are 8-bit; a "hot" UNet's values come near float16's limit."""
 
     def make() -> State:
         state = random_state(networks.diffusion_model(network), seed, _PREFIX)
@@ -35,6 +35,8 @@ def checkpoint(network: str, seed: int = 0, variant: str = "bare") -> str:
             state |= random_state(networks.vae(), seed, "first_stage_model.")
         if variant == "whole":
             state |= random_state(networks.text_encoder(), seed, "cond_stage_model.transformer.")
+        if variant == "hot":
+            state[_PREFIX + "input_blocks.0.0.weight"] *= 3000
         if variant == "scaled-fp8":
             for name in [name for name, tensor in state.items() if tensor.ndim == 2]:
                 scale = state[name].abs().max() / 400

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import shlex
 import shutil
 import socket
 import statistics
@@ -118,8 +119,9 @@ class Server:
 
     @property
     def flags(self) -> list[str]:
+        own = shlex.split(os.environ.get("SLIPSTREAM_HOST_FLAGS", ""))
         places = "--base-directory", str(self.folder), "--extra-model-paths-config", str(self.folder / "models.yaml")
-        return [*places, "--disable-api-nodes", "--database-url", "sqlite:///:memory:", *self._flags]
+        return [*places, "--disable-api-nodes", "--database-url", "sqlite:///:memory:", *self._flags, *own]
 
     def __enter__(self) -> Server:
         try:

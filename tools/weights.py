@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import os
 import re
 import zlib
 from typing import TypeVar
@@ -23,11 +25,10 @@ def random_tensor(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 def random_state(module: torch.nn.Module, seed: int, prefix: str = "") -> dict[str, torch.Tensor]:
     """The module may be on the meta device."""
-    return {
-        prefix + name: random_tensor(name, tensor.shape, seed)
-        for name, tensor in module.state_dict().items()
-        if tensor.is_floating_point()
-    }
+    shapes = {name: tensor.shape for name, tensor in module.state_dict().items() if tensor.is_floating_point()}
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:  # Flux takes minutes on one core.
+        tensors = pool.map(lambda name: random_tensor(name, shapes[name], seed), shapes)
+        return {prefix + name: tensor for name, tensor in zip(shapes, tensors, strict=True)}
 
 
 def randomise(module: M, seed: int = 0) -> M:

@@ -7,7 +7,7 @@ import platform
 
 import torch
 
-from . import editing, quality, scale, speed
+from . import editing, gpu, quality, scale, speed
 
 PARTS = {
     "sd15": speed.sd15,
@@ -27,10 +27,16 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="run.py bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}; by default sd15")
-    names = parser.parse_args().parts or ["sd15"]
-    if unknown := [name for name in names if name not in PARTS]:
-        parser.error(f"unknown part {unknown[0]}. Choose from: {', '.join(PARTS)}.")
+    known = [*PARTS, *gpu.WORKS]
+    known_text = ", ".join(known)
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {known_text}; by default sd15 or gpu-sd15")
+    gpu.add_options(parser)
+    options = parser.parse_args()
+    names = options.parts or ["gpu-sd15" if torch.cuda.is_available() else "sd15"]
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"unknown part {unknown[0]}. Choose from: {known_text}.")
+    if gpu.WORKS.keys() & set(names) and not (torch.cuda.is_available() or options.small):
+        parser.error("the gpu parts need an NVIDIA card. --small rehearses them on the CPU.")
     device = (
         torch.cuda.get_device_name()
         if torch.cuda.is_available()
@@ -38,5 +44,9 @@ def main() -> None:
     )
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {device}", flush=True)
     for name in names:
-        print(f"\n## {name}\n\n{PARTS[name].__doc__}\n", flush=True)
-        PARTS[name]()
+        print(f"\n## {name}\n", flush=True)
+        if name in gpu.WORKS:
+            gpu.compare(gpu.WORKS[name], options)
+        else:
+            print(f"{PARTS[name].__doc__}\n", flush=True)
+            PARTS[name]()

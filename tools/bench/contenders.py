@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -18,9 +19,24 @@ from ..server import Result, Server, device_flags
 _FUSED_ATTENTION = ("--use-pytorch-cross-attention",)
 
 
-class _TorchCompile(Speed):
+class TorchCompile(Speed):
     def __call__(self, model: Link) -> Link:
         return node("TorchCompileModel", model=model, backend="inductor")
+
+    def vae(self, vae: Link) -> Link:
+        return node("CompileVAE", vae=vae, mode="default")
+
+
+class HandTuned(Speed):
+    def __call__(self, model: Link) -> Link:
+        return node("CompileModel", model=model, mode="max-autotune")
+
+    def control(self, control_net: Link) -> Link:
+        # Its results are held across the model's call, which a CUDA graph would overwrite.
+        return node("CompileControlNet", control_net=control_net, mode="max-autotune-no-cudagraphs")
+
+    def vae(self, vae: Link) -> Link:
+        return node("CompileVAE", vae=vae, mode="max-autotune")
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,7 @@ class Contender:
     name: str
     speed: Speed
     flags: tuple[str, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()
 
     @contextlib.contextmanager
     def server(self, cache: str | None = None) -> Iterator[Server]:
@@ -36,6 +53,8 @@ class Contender:
             folders = {
                 "SLIPSTREAM_CACHE_DIR": f"{cache or empty}/ours",
                 "TORCHINDUCTOR_CACHE_DIR": f"{cache or empty}/inductor",
+                "TRITON_CACHE_DIR": f"{cache or empty}/triton",
+                **dict(self.environment),
             }
             with Server([models.FOLDER], (*device_flags(), *self.flags), folders) as server:
                 yield server
@@ -43,7 +62,7 @@ class Contender:
 
 STOCK = Contender("stock", Speed())
 STOCK_FUSED = Contender("stock, `--use-pytorch-cross-attention`", Speed(), _FUSED_ATTENTION)
-TORCH_COMPILE = Contender("TorchCompileModel, same flag", _TorchCompile(), _FUSED_ATTENTION)
+TORCH_COMPILE = Contender("TorchCompileModel, same flag", TorchCompile(), _FUSED_ATTENTION)
 OURS = Contender("Slipstream, default toggles", Speed(enabled=True))
 
 
@@ -59,19 +78,28 @@ def run(server: Server, latent: Link) -> Result:
     return server.run(prompt_for(save_latent(latent)))
 
 
+def memory_samples(server: Server) -> contextlib.AbstractContextManager[list[float]]:
+    """Gigabytes resident in the server and its children."""
+    family, turns = [server.process], itertools.count()
+
+    def gigabytes() -> float:
+        if next(turns) % 25 == 0:  # Listing processes is slow enough to disturb the timing.
+            with contextlib.suppress(psutil.Error):
+                family[1:] = server.process.children(recursive=True)
+        return sum(map(_resident, family)) / 1e9
+
+    return sampled(gigabytes)
+
+
 @contextlib.contextmanager
-def memory_samples(server: Server) -> Iterator[list[float]]:
-    """Gigabytes resident in the server and its children, fifty times a second."""
-    samples: list[float] = []
+def sampled(read: Callable[[], float]) -> Iterator[list[float]]:
+    """Fifty times a second."""
+    samples = [read()]
     done = threading.Event()
 
     def watch() -> None:
-        family = [server.process]
         while not done.wait(0.02):
-            with contextlib.suppress(psutil.Error):
-                if len(samples) % 25 == 0:  # Listing processes is slow enough to disturb the timing.
-                    family = [server.process, *server.process.children(recursive=True)]
-                samples.append(sum(_resident(process) for process in family) / 1e9)
+            samples.append(read())
 
     thread = threading.Thread(target=watch)
     thread.start()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import inputs, loading, patches, trained
+from . import inputs, loading, patches, peers, trained
 from .registry import NODE_CLASS_MAPPINGS
 
-__all__ = ["NODE_CLASS_MAPPINGS", "inputs", "loading", "patches", "trained"]
+__all__ = ["NODE_CLASS_MAPPINGS", "inputs", "loading", "patches", "peers", "trained"]
