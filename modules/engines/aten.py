@@ -11,6 +11,7 @@ from torch import fx
 from ..graph.passes.aliasing import Aliases
 from ..graph.passes.nodes import arguments, replace
 from ..graph.program import Program
+from .bindings import direct
 from .interface import Engine, Files, Runner
 from .kernels import KERNELS, derived, memory, upsample
 from .kernels.norm import group_norm
@@ -41,6 +42,7 @@ def runner_for(graph: fx.Graph, device: torch.device) -> Runner:
     for node in graph.nodes:  # Called directly, so that a recording sees what they are made of.
         if getattr(node.target, "namespace", None) == "slipstream":
             node.target = KERNELS[node.target.overloadpacket.__name__]
+        node.target = direct(node.target)
     forward = fx.GraphModule(torch.nn.Module(), graph).forward
     return lambda tensors: forward(*tensors)
 

@@ -25,6 +25,8 @@ _CONSTANT_TYPES = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, range),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+# Fixed by the versions in the key, and with far too many members to watch at each call.
+_FIXED_CLASSES = (*torch.Tensor.__mro__, torch.nn.Module)
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256
 _MAX_CACHED_CLASSES = 1024
@@ -86,7 +88,7 @@ def class_fingerprint(cls: type, watch: Watch) -> Known:
     cached = _classes.get(cls)
     if cached is None or not cached[1].holds():
         own = Watch()
-        members = [_class_members(base, own) for base in cls.__mro__ if base not in (object, torch.nn.Module)]
+        members = [_class_members(base, own) for base in cls.__mro__ if base not in _FIXED_CLASSES]
         if len(_classes) >= _MAX_CACHED_CLASSES:
             _classes.clear()
         cached = _classes[cls] = known(f"{cls.__name__}:{digest(members)}", cls), own

@@ -40,7 +40,7 @@ class Input:
     is_weight: bool
     channels_last: bool
 
-    @property
+    @functools.cached_property
     def memory_order(self) -> tuple[int, ...]:
         return (0, 2, 3, 1) if self.channels_last else tuple(range(len(self.shape)))
 
@@ -59,7 +59,7 @@ class Program:
     def digest(self) -> str:
         return digest(self.to_json())
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         devices = [torch.device(spec.device) for spec in self.inputs]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -70,10 +70,11 @@ def real_weights(structure: Structure, inputs: Sequence[Tensor]) -> Iterator[lis
 
 
 def _fetch(layer: Any, activation: Tensor, held: contextlib.ExitStack) -> Sequence[Any]:
-    if not (is_plain_tensor(layer.weight) or _is_mixed_precision_linear(layer)):
-        raise Uncapturable(f"it has weights of the class {type(layer.weight).__name__}")
+    stored = layer._parameters["weight"]
+    if not (is_plain_tensor(stored) or _is_mixed_precision_linear(layer)):
+        raise Uncapturable(f"it has weights of the class {type(stored).__name__}")
     # A layer kept in float32 inside a half-precision model must not be rounded on the way.
-    kept_as = getattr(layer, "weight_comfy_model_dtype", None) or layer.weight.dtype
+    kept_as = vars(layer).get("weight_comfy_model_dtype") or stored.dtype
     dtype = torch.float32 if kept_as == torch.float32 else activation.dtype
     cast = comfy.ops.cast_bias_weight(layer, dtype=dtype, bias_dtype=dtype, device=activation.device, offloadable=True)
     tensors = [x if x is None or is_plain_tensor(x) else x.dequantize() for x in cast[:2]]

@@ -63,8 +63,7 @@ class Invocation:
         for engine, reason in [*self._executable.failures.items(), *status.broken_engines.items()]:
             if self._run.settings.engine in ("auto", engine):
                 self._run.report(engine if engine in status.broken_engines else self._name, reason, is_failure=True)
-        # Timing is noisy, and `wait` promises repeatable bits.
-        self._may_lose = self._run.settings.engine == "auto" and self._run.settings.first_run != "wait"
+        self._may_lose = self._run.settings.may_lose
         self._races = self._variant.races.setdefault(self._engine, {})
         self._race = self._races.get(self._sizes)
         if self._may_lose and self._race is not None and self._race.is_lost:

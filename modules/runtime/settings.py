@@ -36,6 +36,11 @@ class Settings:
     def has_fixed_interval(self) -> bool:
         return self.cache_interval > 0
 
+    @property
+    def may_lose(self) -> bool:
+        """Whether stock runs where it is faster. Timing is noisy, and `wait` promises repeatable bits."""
+        return self.engine == "auto" and self.first_run != "wait"
+
     def require_engine(self, device_type: str) -> None:
         reason = None if self.engine == "auto" else ENGINES[self.engine].missing(device_type)
         if reason is not None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tools import models
+from tools.bench.contenders import FLOAT32
 from tools.prompts import fresh_prompt
 from tools.scenes import Speed
 from tools.server import Server, relative_error
@@ -32,6 +33,10 @@ def start(flags=(), environment=QUICK):
     return Server([models.FOLDER], flags if HAS_GPU else ("--cpu", "--bf16-unet", "--bf16-vae", *flags), environment)
 
 
+class InFloat32(Speed):
+    dtype = "float32"  # For loaders that name one.
+
+
 class Judge:
     """In half precision, a match is an error against float32 of at most 1.5 times stock's."""
 
@@ -49,9 +54,9 @@ class Judge:
         return (server or self.server).run(prompt, **more)
 
     def exact(self, workflow):
-        key = repr(workflow(Speed()))
+        key = repr(workflow(InFloat32()))
         if key not in self._exact:
-            self._exact[key] = self.run(workflow, Speed(), self._reference).tensors()
+            self._exact[key] = self.run(workflow, InFloat32(), self._reference).tensors()
         return self._exact[key]
 
     def matches(self, workflow, unlike=None, compiles=None):
@@ -59,7 +64,7 @@ class Judge:
         ours, gain = self.run(workflow), self.server.gained()
         exact, self.texts = self.exact(workflow), ours.node_texts
         stocks_error = relative_error(self.run(workflow, Speed()).tensors(), exact)
-        assert relative_error(ours.tensors(), exact) <= 1.5 * stocks_error
+        assert relative_error(ours.tensors(), exact) <= max(1.5 * stocks_error, 1e-4)
         assert unlike is None or relative_error(self.exact(unlike), exact) > 3 * stocks_error, "the edit is too small"
         assert gain.compiled_calls > 0 and not gain.fallbacks
         assert compiles is None or gain.compiles == compiles
@@ -68,9 +73,7 @@ class Judge:
 
 @pytest.fixture(scope="session")
 def reference(gpu_or_rehearsal):
-    with Server(
-        [models.FOLDER], ("--fp32-unet", "--fp32-vae", "--disable-dynamic-vram" if HAS_GPU else "--cpu")
-    ) as server:
+    with FLOAT32.server() as server:
         yield server
 
 

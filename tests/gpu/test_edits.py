@@ -21,9 +21,9 @@ def plain(speed):
     return run(speed(load()))
 
 
-def with_loras(*loras, model=load):
+def with_loras(*loras, model=lambda dtype: load()):
     def workflow(speed):
-        patched = model()
+        patched = model(getattr(speed, "dtype", "bfloat16"))
         for name, strength in loras:
             patched = with_lora(patched, name, strength)
         return run(speed(patched))
@@ -100,10 +100,10 @@ def test_image_prompt_weight_and_sigma_range(judge):
 
 
 LOADERS = {
-    "cast on the fly": lambda: node("LoadAs", name=small(), stored="float32", computed="bfloat16"),
-    "fp8": lambda: node("LoadAs", name=small("fp8"), stored="float8_e4m3fn"),
-    "scaled fp8": lambda: load(variant="scaled-fp8"),
-    "own tensor class": lambda: node("LoadPacked", name=small()),
+    "cast on the fly": lambda dtype: node("LoadAs", name=small(), stored="float16", computed=dtype),
+    "fp8": lambda dtype: node("LoadAs", name=small("fp8"), stored="float8_e4m3fn", computed=dtype),
+    "scaled fp8": lambda dtype: load(variant="scaled-fp8"),
+    "own tensor class": lambda dtype: node("LoadPacked", name=small()),
 }
 
 
@@ -123,7 +123,7 @@ def test_cast_and_quantised_weights(judge_with, loader):
 
 @pytest.mark.parametrize("flags", ["--novram", "--disable-dynamic-vram", "--reserve-vram 1000"])
 def test_low_vram(real_gpu, judge_with, flags):
-    assert_a_lora_survives_an_unload(judge_with(*flags.split()), load)
+    assert_a_lora_survives_an_unload(judge_with(*flags.split()), lambda dtype: load())
 
 
 @pytest.mark.parametrize("attention", ["pytorch", "split", "quad"])

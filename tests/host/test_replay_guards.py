@@ -14,7 +14,9 @@ from unittest import mock
 import pytest
 import torch
 
-from comfyui_slipstream.modules.runtime.replay import cuda_graph, holdings, playback
+from comfyui_slipstream.modules.runtime.executable import Executable
+from comfyui_slipstream.modules.runtime.replay import contest, cuda_graph, holdings, playback
+from comfyui_slipstream.modules.runtime.run import current
 from comfyui_slipstream.modules.runtime.settings import Settings
 from tools import models
 from tools.architectures import ARCHITECTURES
@@ -30,8 +32,10 @@ def in_a_sampler():
         yield
 
 
-def new_session():
-    return importlib.import_module("comfyui_slipstream.modules.host.session").Session(Settings("aten", "wait"), None)
+def new_session(settings=None):
+    return importlib.import_module("comfyui_slipstream.modules.host.session").Session(
+        settings or Settings("aten", "wait"), None
+    )
 
 
 class Sampling:
@@ -134,6 +138,22 @@ def test_a_replay_takes_from_the_control_lists_as_the_model_does():
 def test_a_call_that_takes_too_long_is_not_recorded(seconds, monkeypatch):
     monkeypatch.setenv("SLIPSTREAM_REPLAY_SECONDS", seconds)
     assert Sampling().steps(6) == 0
+
+
+@pytest.mark.parametrize(("our_seconds", "is_left_to_stock"), [(0.01, False), (0.1, True)])
+def test_a_model_that_is_not_replayed_runs_as_stock_if_that_is_faster(
+    our_seconds, is_left_to_stock, monkeypatch, gained
+):
+    monkeypatch.setenv("SLIPSTREAM_REPLAY_SECONDS", "0")
+    monkeypatch.setattr(contest, "timed", lambda call, tensors: (call(), our_seconds if current.run else 0.05))
+    monkeypatch.setattr(Executable, "select", lambda *args: "aten")
+    sampling = Sampling()
+    sampling.session = new_session(Settings())
+    sampling.steps(14)
+    gained()
+    sampling.steps(1)
+    assert (gained().compiled_calls == 0) == is_left_to_stock
+    assert ("faster without compiled blocks" in "".join(sampling.session.summary.tally.reasons)) == is_left_to_stock
 
 
 def test_a_wrong_replay_fails_its_first_use_check(monkeypatch, gained):

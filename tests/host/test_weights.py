@@ -41,11 +41,14 @@ def test_lora_and_unload(judge, loader):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_is_as_close_to_float32_as_stock_is(aten_judge, dtype):
     def workflow(stored):
-        return lambda speed: sample(speed(node("LoadAs", name=small(), stored=stored, computed=stored)), size=(64, 64))
+        return lambda speed: sample(
+            speed(node("LoadAs", name=small(), stored=stored, computed=stored)), size=(64, 64), steps=5
+        )
 
     exact, stock = aten_judge.stock(workflow("float32")), aten_judge.stock(workflow(dtype))
     assert stock.isfinite().all()
     aten_judge.server.gained()
     ours = aten_judge.run(workflow(dtype))
-    assert aten_judge.server.gained().calls["aten"] > 0
+    gain = aten_judge.server.gained()
+    assert gain.calls["aten"] > 0 and gain.replays > 0
     assert 0 < relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)

@@ -63,6 +63,7 @@ class Contender:
 STOCK = Contender("stock", Speed())
 STOCK_FUSED = Contender("stock, `--use-pytorch-cross-attention`", Speed(), _FUSED_ATTENTION)
 TORCH_COMPILE = Contender("TorchCompileModel, same flag", TorchCompile(), _FUSED_ATTENTION)
+FLOAT32 = Contender("float32", Speed(), ("--force-fp32", "--fp32-unet", "--fp32-vae"), (("NVIDIA_TF32_OVERRIDE", "0"),))
 OURS = Contender("Slipstream, default toggles", Speed(enabled=True))
 
 

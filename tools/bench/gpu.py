@@ -19,12 +19,11 @@ from .. import models
 from ..prompts import Link, fresh_prompt, node, with_lora
 from ..scenes import Speed, controlled, load, sample, texts
 from ..server import Server, relative_error
-from .contenders import OURS, STOCK, Contender, HandTuned, TorchCompile, header, row, sampled
+from .contenders import FLOAT32, OURS, STOCK, Contender, HandTuned, TorchCompile, header, row, sampled
 
 _SHORT_STEPS = 4
 _WARM_RUNS = 4  # A VAE is called once a run, and is replayed from its fourth.
 _TIMED_RUNS = 3
-_FLOAT32 = Contender("float32", Speed(), ("--fp32-unet", "--fp32-vae"))
 _STATIC = "--disable-dynamic-vram"  # torch.compile cannot trace it.
 CONTENDERS = {
     "stock": STOCK,
@@ -107,11 +106,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def compare(work: Work, options: argparse.Namespace) -> None:
     deadline, peak = time.monotonic() + 60 * options.minutes, _matmul_teraflops()
     exact_prompt = fresh_prompt(work.workflow(Speed(), _SHORT_STEPS, options.small))  # It makes the model files.
-    with _FLOAT32.server() as server:
+    with FLOAT32.server() as server:
         exact = server.run(exact_prompt).tensors()
-    print(f"{work.title}. The matmul peak is {peak:.1f} TFLOP/s. The error is against float32.\n")
+    title = f"A rehearsal, with a small model, of {work.title}" if options.small else work.title
+    print(f"{title}. Steps in a run: {work.steps}. Matmul peak: {peak:.1f} TFLOP/s. Errors are against float32.\n")
     header(
-        "", "step, ms", "speed-up", "of peak", f"{work.steps}-step run, s", "first run, s", "until compiled, s",
+        "", "step, ms", "speed-up", "of peak", "a whole run, s", "first run, s", "until compiled, s",
         "peak VRAM, GB", "of stock's", "error", "of stock's", "remark",
     )  # fmt: skip
     stock = None
@@ -132,6 +132,8 @@ def compare(work: Work, options: argparse.Namespace) -> None:
 
 
 def _measure(contender: Contender, work: Work, options: argparse.Namespace, deadline: float) -> _Figures:
+    result, idle = torch.empty(0), _used_gigabytes()
+
     def seconds(server: Server, steps: int) -> float:
         nonlocal result
         answer = server.run(fresh_prompt(work.workflow(contender.speed, steps, options.small)))
@@ -140,7 +142,6 @@ def _measure(contender: Contender, work: Work, options: argparse.Namespace, dead
 
     if time.monotonic() > deadline:
         raise TimeoutError
-    result, idle = torch.empty(0), _used_gigabytes()
     flags = work.flags if torch.cuda.is_available() else ("--bf16-unet", "--bf16-vae")
     with dataclasses.replace(contender, flags=(*contender.flags, *flags)).server(options.cache) as server:
         watchdog = threading.Timer(deadline - time.monotonic(), server.stop)

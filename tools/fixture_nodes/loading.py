@@ -69,10 +69,10 @@ class _PackedOperations(comfy.ops.manual_cast):
             self._parameters["weight"] = (-self.weight.detach()).as_subclass(_Packed)
 
         def forward_comfy_cast_weights(self, x: Any) -> Any:
-            weight = -self.weight.as_subclass(torch.Tensor).to(x.dtype)
+            weight = -self.weight.as_subclass(torch.Tensor).to(x)
             for function in self.weight_function:
                 weight = function(weight)
-            return torch.nn.functional.linear(x, weight, self.bias)
+            return torch.nn.functional.linear(x, weight, None if self.bias is None else self.bias.to(x))
 
 
 class _AlwaysCastingPatcher(comfy.model_patcher.ModelPatcher):

@@ -16,6 +16,8 @@ def rewrite(graph: fx.Graph) -> None:
     fusion.fuse(graph, is_pure, channels_last)
     if is_pure:
         cleanup.remove_copies_of_inputs(graph)
+        cleanup.shorten_reshapes(graph)
+        cleanup.remove_dead_code(graph)
         projections.join_projections(graph)
     cleanup.remove_dead_code(graph)
     layout.keep_outputs_fresh(graph)

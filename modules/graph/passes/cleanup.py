@@ -52,6 +52,13 @@ def remove_copies_of_inputs(graph: fx.Graph) -> None:
             bypass(node)
 
 
+def shorten_reshapes(graph: fx.Graph) -> None:
+    """A reshape goes by the order of the elements alone, which these keep. Each call costs Python time on a GPU."""
+    for node in graph.find_nodes(op="call_function", target=aten.reshape.default):
+        while (source := node.all_input_nodes[0]).target in (aten.unsqueeze.default, aten.reshape.default):
+            node.update_arg(0, source.args[0])
+
+
 def remove_dead_code(graph: fx.Graph) -> None:
     """An unused random draw stays, because it moves the generator on."""
     for node in reversed(graph.nodes):

@@ -66,7 +66,9 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def suits_half_kernels(tensor: torch.Tensor) -> bool:
-    return tensor.device.type in ("cpu", "cuda") and tensor.dtype in (torch.float16, torch.bfloat16)
+    """On a CPU they were measured to gain in float16, and to lose in bfloat16."""
+    on_tensor_cores = tensor.is_cuda and tensor.dtype in (torch.float16, torch.bfloat16)
+    return on_tensor_cores or (tensor.is_cpu and tensor.dtype == torch.float16)
 
 
 def suits_cpu_kernels(tensor: torch.Tensor) -> bool:

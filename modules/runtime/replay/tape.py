@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ...engines.bindings import direct
 
 Values = dict[int, Tensor]
 
@@ -52,31 +54,47 @@ class Tape:
     devices: list[torch.device]
 
 
+class _Call(NamedTuple):
+    step: Step
+    function: Callable[..., Any]
+    places: list[tuple[int, Slot]] | None  # Of its tensors among the arguments. None if some lie deeper.
+    drops: set[int]
+
+
 class Routine:
     """Steps that are ready to run. Each tensor is dropped after its last use."""
 
     def __init__(self, steps: Sequence[Step], outputs: Sequence[int]) -> None:
         self.steps = steps
         self.outputs = outputs
-        self._drops: list[set[int]] = []
+        self._calls: list[_Call] = []
         wanted = set(outputs)
         for step in reversed(steps):
-            self._drops.append({*step.reads, *step.changes} - wanted)
+            places = [(index, slot) for index, slot in enumerate(step.args) if type(slot) is Slot]
+            is_flat = len(places) == len(step.reads)
+            drops = {*step.reads, *step.changes} - wanted
+            self._calls.append(_Call(step, direct(step.function), places if is_flat else None, drops))
             wanted.update(step.reads)
-        self._drops.reverse()
+        self._calls.reverse()
         self.needs = wanted - {slot for step in steps for slot in step.made}
 
     def run(self, given: Values) -> list[Tensor]:
-        values = dict(given)
-        for step, drops in zip(self.steps, self._drops, strict=True):
-            if step.kwargs:
-                kwargs = dict(zip(step.kwargs, _filled(step.kwargs.values(), values), strict=True))
-                made = step.function(*_filled(step.args, values), **kwargs)
+        """Without a CUDA graph this loop is all the Python that a step has, so it is written for speed."""
+        values: dict[Any, Any] = dict(given)
+        for step, function, places, drops in self._calls:
+            if places is None:
+                args = _filled(step.args, values)
+                made = function(*args, **dict(zip(step.kwargs, _filled(step.kwargs.values(), values), strict=True)))
             else:
-                made = step.function(*_filled(step.args, values))
-            values.update(zip(step.results, listed(made), strict=True))  # type: ignore[arg-type]
-            values.pop(None, None)  # type: ignore[call-overload]
-            del made
+                args = list(step.args)
+                for index, source in places:
+                    args[index] = values[source]
+                made = function(*args, **step.kwargs)
+            if type(made) is Tensor:
+                values[step.results[0]] = made
+            else:
+                values.update(zip(step.results, listed(made), strict=True))
+            values[None] = args = made = None  # type: ignore[assignment]
             for slot in drops:
                 del values[slot]
         return [values[slot] for slot in self.outputs]
@@ -84,7 +102,7 @@ class Routine:
     def peak_bytes(self, tape: Tape) -> int:
         users: dict[int, int] = {}
         now = peak = 0
-        for step, drops in zip(self.steps, self._drops, strict=True):
+        for step, _, _, drops in self._calls:
             for slot in step.made:
                 now += tape.sizes[slot] * (tape.owners[slot] == slot)
                 users[tape.owners[slot]] = users.get(tape.owners[slot], 0) + 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from ..run import Run, current
 from ..settings import replay_seconds
 from . import holdings
 from .arguments import Arguments
+from .contest import Contest, timed
 from .course import Course
 from .model import Model
 from .playback import Playback
@@ -47,6 +47,7 @@ class Whole(OwnCall):
         self._module = weakref.ref(module)  # A tree must not keep its model alive.
         self._name = name
         self._structures: dict[nn.Module, Structure] = {}
+        self._contest = Contest(name)
         self._is_ripe: dict[Any, bool] = {}
         self._courses: dict[Any, Course] = {}
 
@@ -57,7 +58,7 @@ class Whole(OwnCall):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         usual = functools.partial(self.module._call_impl, *args, **kwargs)
         run = None if torch.compiler.is_dynamo_compiling() else current.run
-        if run is None or current.is_inside_whole or not (torch.is_inference_mode_enabled() and replay_seconds()):
+        if run is None or current.is_inside_whole or not torch.is_inference_mode_enabled():
             return usual()
         state = holdings.of(run).setdefault(self, _State())
         current.is_inside_whole = True
@@ -65,12 +66,16 @@ class Whole(OwnCall):
             try:
                 arguments = self._admit(run, state, args, kwargs)
             except Uncapturable as obstacle:
-                run.tally.replay_obstacle, arguments = str(obstacle), None
-            return usual() if arguments is None else self._call(run, state, arguments, usual)
+                run.tally.replay_obstacle, result = str(obstacle), _NOT_REPLAYED
+            else:
+                result = self._call(run, state, arguments, usual)
+            return self._contest.call(usual, [*args, *kwargs.values()], run) if result is _NOT_REPLAYED else result
         finally:
             current.is_inside_whole = False
 
     def _admit(self, run: Run, state: _State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if not replay_seconds():
+            raise Uncapturable("SLIPSTREAM_REPLAY_SECONDS is 0")
         if run.settings.step_cache != "off":
             raise Uncapturable("the step cache decides at each step what runs")
         if obstacle := state.refusal or run.host.recording():
@@ -88,16 +93,13 @@ class Whole(OwnCall):
                     return self._follow(self._course(key, state, model), run, state, arguments, usual)
             state.model, state.moves = None, state.moves + 1
         run.tally.replay_obstacle = state.refusal
-        return usual()
+        return _NOT_REPLAYED
 
     def _ripen(self, key: Any, run: Run, arguments: Arguments, usual: Callable[[], Any]) -> Any:
         """A form of call is ripe once it has been short, and no block had to be captured, checked or raced."""
-        devices, doubts = {tensor.device for tensor in arguments.tensors}, run.tally.doubts
-        start = time.perf_counter()
-        result = usual()
-        for device in devices:
-            check.finish(device)
-        remember(self._is_ripe, key, run.tally.doubts == doubts and time.perf_counter() - start < replay_seconds())
+        doubts = run.tally.doubts
+        result, seconds = timed(usual, arguments.tensors)
+        remember(self._is_ripe, key, run.tally.doubts == doubts and seconds < replay_seconds())
         return result
 
     def _model(self, run: Run, state: _State) -> Model | None:
@@ -122,12 +124,11 @@ class Whole(OwnCall):
 
     def _follow(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
         if course.refusal is None and course.is_current(run):
-            result = self._replay(course, run, state, arguments, usual)
-            return usual() if result is _NOT_REPLAYED else result
+            return self._replay(course, run, state, arguments, usual)
         state.playbacks.pop(course, None)
         if course.refusal is None and course.recordings >= _MAX_RECORDINGS:
             course.refusal = "what it depends on keeps changing"
-        result = usual() if course.refusal else self._record(course, run, state, arguments, usual)
+        result = _NOT_REPLAYED if course.refusal else self._record(course, run, state, arguments, usual)
         run.tally.replay_obstacle = course.refusal or run.tally.replay_obstacle
         return result
 
