@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import tempfile
@@ -19,6 +20,8 @@ from .architectures import ARCHITECTURES, Architecture
 from .counters import Gain, Gains
 from .imports import import_host, import_pack
 
+_RUN_STEPS = 6
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -26,6 +29,7 @@ class Coverage:
     share: float  # Of the FLOPs in matrix products, convolutions and attention.
     first: Gain
     resized: Gain
+    not_replayed: str | None  # The reason.
 
     @property
     def splits(self) -> list[str]:
@@ -46,13 +50,21 @@ def measure(architecture: Architecture, is_patched: bool = False) -> Coverage:
 
     model = architecture.build()
 
-    def stock(variant: int) -> list[Tensor]:
+    def stock(variant: int, step: int = 0) -> list[Tensor]:
         torch.manual_seed(0)  # A VAE samples its latent.
-        return architecture.call(model, variant, is_patched)
+        return architecture.call(model, variant, is_patched, step)
 
     def ours(variant: int) -> list[Tensor]:
-        with Session(Settings("aten", "wait"), None).serving(model):
+        with contextlib.closing(Session(Settings("aten", "wait"), None)) as session, session.serving(model):
             return stock(variant)
+
+    def why_not_replayed(expected: list[Tensor]) -> str | None:
+        """A run that ends on the first call's inputs. A replay must give that call's very bits."""
+        with contextlib.closing(Session(Settings("aten", "wait"), None)) as session, session.serving(model):
+            *_, last = [stock(1, step) for step in reversed(range(_RUN_STEPS))]
+        errors.append(0.0 if all(map(torch.equal, last, expected)) else math.inf)
+        tally = session.summary.tally
+        return None if tally.replays else tally.replay_obstacle or "it keeps changing its attributes"
 
     # The status lists a reason once, and entries share class names.
     with mock.patch.dict(status._reasons, fallbacks={}, splits={}), torch.inference_mode():
@@ -63,8 +75,9 @@ def measure(architecture: Architecture, is_patched: bool = False) -> Coverage:
         with _flop_counter() as uncompiled, _programs_uncounted():
             ours(0)
         first = gained()
-        errors.append(_error(ours(1), stock(1)))
-        return Coverage(errors, 1 - uncompiled.get_total_flops() / total.get_total_flops(), first, gained())
+        errors.append(_error(resized := ours(1), stock(1)))
+        share, second = 1 - uncompiled.get_total_flops() / total.get_total_flops(), gained()
+        return Coverage(errors, share, first, second, why_not_replayed(resized))
 
 
 def _error(ours: list[Tensor], stock: list[Tensor]) -> float:
@@ -96,14 +109,15 @@ def _row(name: str, architecture: Architecture) -> str:
     reasons = [entry.split(": ", 1)[1] for entry in plain.splits]
     reasons += [f"**failed**: {entry.split(': ', 1)[1]}" for entry in plain.fallbacks]
     cells = [name, f"{max(plain.errors):.0e}", f"{plain.share:.1%}", patched, plain.first.compiles]
-    cells += [plain.resized.compiles, "; ".join(dict.fromkeys(reasons)).replace("|", r"\|")]
+    cells += [plain.resized.compiles, "; ".join(dict.fromkeys(reasons)).replace("|", r"\|"), plain.not_replayed or ""]
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
 def main() -> None:
     """Prints a Markdown table of the architectures on the command line, or of all."""
-    print("| Architecture | Error | Compiled | With a patch | Captures | Added by a new size | Runs as stock because |")
-    print("|---|--:|--:|--:|--:|--:|---|")
+    print("| Architecture | Error | Compiled | With a patch | Captures | Added by a new size ", end="")
+    print("| Runs as stock because | Not replayed because |\n|---|--:|--:|--:|--:|--:|---|---|")
+    os.environ["SLIPSTREAM_REPLAY_SECONDS"] = "60"
     for name in sys.argv[1:] or ARCHITECTURES:
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, SLIPSTREAM_CACHE_DIR=cache):
             print(_row(name, ARCHITECTURES[name]), flush=True)

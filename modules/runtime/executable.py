@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import sys
 import threading
 from collections.abc import Callable
+
+import torch
 
 from ..engines import ENGINES
 from ..engines.interface import Files, Runner, Shapes
@@ -23,6 +26,8 @@ from .worker import Worker, WorkerCrash, WorkerError
 ALWAYS_READY = "aten"
 # Another engine must beat that one by more than timing noise.
 _MIN_GAIN = 1.03
+_WORKER_BYTES = 1 << 30  # Its CUDA context and workspaces.
+_WORKER_BYTES_PER_ELEMENT = 16  # The inputs, and all that is made from them.
 _TRIAL = "trial"
 _SECONDS = "seconds.json"
 
@@ -48,7 +53,7 @@ class Executable:
         awaited: list[Job] = []
         while True:  # Another server's trial may name an engine that is not ready here.
             with self._lock:
-                needed = self._fastest_or_jobs() if wanted == "auto" else [wanted]
+                needed = self._fastest_or_jobs(is_awaited=wait is not None) if wanted == "auto" else [wanted]
                 jobs = [job for name in needed if (job := self._prepare(name, self._shapes)) and job not in awaited]
             if wait is None or not jobs:
                 break
@@ -89,12 +94,19 @@ class Executable:
             seconds, key=lambda name: seconds[name] * (1 if name == ALWAYS_READY else _MIN_GAIN), default=ALWAYS_READY
         )
 
-    def _fastest_or_jobs(self) -> list[str]:
+    def _fastest_or_jobs(self, is_awaited: bool) -> list[str]:
         if self._seconds is None and _TRIAL not in self.jobs:
             self._load_trial()
-        if self._seconds is not None or len(self._usable()) == 1:
+        if self._seconds is not None or len(self._usable()) == 1 or not (is_awaited or self._worker_fits()):
             return [self._fastest()]
         return [*(name for name in self._candidates if ENGINES[name].builds_files), _TRIAL]
+
+    def _worker_fits(self) -> bool:
+        """On a full card the worker would fail, or push the server's weights out. A later run asks again."""
+        if self.program.device.type != "cuda":
+            return True
+        needed = _WORKER_BYTES + _WORKER_BYTES_PER_ELEMENT * sum(map(math.prod, self._shapes))
+        return torch.cuda.mem_get_info(self.program.device)[0] > needed
 
     def _prepare(self, name: str, shapes: Shapes) -> Job | None:
         if name in self.jobs:

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from ..engines.interface import OutsideGuards
 from ..engines.kernels import memory
+from ..engines.opaque import listener
 from ..graph.blueprint import Call
 from ..graph.values import decode
 from . import check, status
 from .executable import ALWAYS_READY
 from .library import Variant
-from .run import Run, current, running
+from .run import Run, running
 from .tally import Use
 
 # A first call this short is mostly set-up, so stock is timed once more.
@@ -119,7 +120,7 @@ class Invocation:
         if self._needs_check:
             with check.same_noise(device):  # Stock draws the same noise afterwards, and moves the generator on.
                 self._seconds = check.seconds_for(self._compute, device)
-        elif self._race is not None and is_racing and not current.is_recording:
+        elif self._race is not None and is_racing and listener.record is None:
             self._race.record(check.seconds_for(self._compute, device))
         else:
             self._compute()

@@ -135,7 +135,6 @@ class Run:
 class _Current(threading.local):
     run: Run | None = None
     is_inside_whole = False
-    is_recording = False
 
 
 current = _Current()

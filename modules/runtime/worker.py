@@ -105,7 +105,9 @@ class Worker:
 
     def _start(self) -> subprocess.Popen[str]:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        # Named, because Inductor would move it, and the server then would not find our kernels.
+        triton_cache = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
+        environment = {"TRITON_CACHE_DIR": str(triton_cache), **os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         return subprocess.Popen(
             [*python_command(), str(_SCRIPT), *(["--urgent"] if self._is_urgent else [])],
             stdin=subprocess.PIPE,

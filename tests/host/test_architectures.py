@@ -37,6 +37,11 @@ def test_named_family_needs_no_capture_for_a_new_size(name):
     assert coverage(name).resized.compiles == 0
 
 
+@pytest.mark.parametrize("name", [name for name in NAMED if name != "t2i_adapter"])  # It runs once a run anyway.
+def test_named_family_is_replayed(name):
+    assert coverage(name).not_replayed is None
+
+
 @pytest.mark.parametrize("name", PATCHED)
 def test_patched_family_matches_stock_and_runs_mostly_compiled(name):
     found = coverage(name, is_patched=True)

@@ -91,9 +91,12 @@ class Architecture:
                 buffer.copy_(random_tensor(name, buffer.shape, 0))
         return randomise(model)
 
-    def call(self, model: nn.Module, variant: int, is_patched: bool = False) -> list[Tensor]:
-        """Makes the inputs afresh, because some models write to them."""
+    def call(self, model: nn.Module, variant: int, is_patched: bool = False, step: int = 0) -> list[Tensor]:
+        """Makes the inputs afresh, because some models write to them. `step` changes the latent and the time."""
         args, kwargs = self.inputs(Inputs(variant))
+        for leaf in tree_leaves((args, kwargs))[:2]:
+            if isinstance(leaf, Tensor) and leaf.is_floating_point():
+                leaf.mul_(1 - step / 20)
         if is_patched and self.patch is not None:
             # As the model node's wrapper does. Outside a session it changes nothing.
             route = pkgutil.resolve_name("comfyui_slipstream.modules.host.attention:with_routed_attention")

@@ -22,6 +22,7 @@ PARTS = {
     "swaps": editing.swaps,
     "editing": editing.editing,
     "scale": scale.scale,
+    "dispatch": scale.dispatch,
 }
 
 

@@ -22,7 +22,7 @@ from ..server import Server, relative_error
 from .contenders import FLOAT32, OURS, STOCK, Contender, HandTuned, TorchCompile, header, row, sampled
 
 _SHORT_STEPS = 4
-_WARM_RUNS = 4  # A VAE is called once a run, and is replayed from its fourth.
+_WARM_RUNS = 5  # A VAE is called once a run, and its first calls are not replayed.
 _TIMED_RUNS = 3
 _STATIC = "--disable-dynamic-vram"  # torch.compile cannot trace it.
 CONTENDERS = {
@@ -32,6 +32,9 @@ CONTENDERS = {
     "compile": Contender("TorchCompileModel", TorchCompile(), (_STATIC,)),
     "tuned": Contender("`torch.compile`, tuned", HandTuned(), (_STATIC, "--disable-cuda-malloc")),
     "inductor": dataclasses.replace(OURS, name="Slipstream, with Inductor"),
+    "no-replay": dataclasses.replace(
+        OURS, name="Slipstream, no replay", environment=(("CXX", "none"), ("SLIPSTREAM_REPLAY_SECONDS", "0"))
+    ),
     "8bit": Contender("Slipstream, `8bit`", Speed(precision="8bit"), environment=(("CXX", "none"),)),
 }
 _USUAL = list(CONTENDERS)[:5]

@@ -1,4 +1,4 @@
-"""Whether a full cache and many sizes slow the start or the dispatch."""
+"""What dispatch costs, and whether a full cache and many sizes slow it or the start."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from ..imports import import_pack
 from ..prompts import fresh_prompt
 from ..scenes import Speed, load, sample
 from ..server import Result, Server
-from .contenders import STOCK, header, row
+from .contenders import STOCK, STOCK_FUSED, Contender, header, row
 
 _USUAL_ENTRIES, _USUAL_SIZES = 200, 10
 _ROUNDS = 3
+_ATEN = Speed(engine="aten")
 
 
 def scale() -> None:
@@ -39,6 +40,19 @@ def scale() -> None:
         row(factor * _USUAL_ENTRIES, factor * _USUAL_SIZES, min(starts[factor][1:]), 1000 * min(times))
 
 
+def dispatch() -> None:
+    """The same small Flux, whose step is mostly Python, as a large model's is on a fast GPU. The least of three."""
+    unreplayed = Contender("Slipstream, no replay", _ATEN, environment=(("SLIPSTREAM_REPLAY_SECONDS", "0"),))
+    header("", "step, ms", "speed-up")
+    stock = None
+    for contender in (STOCK_FUSED, unreplayed, Contender("Slipstream", _ATEN)):
+        with contender.server() as server:
+            runs = [_run(server, steps=200, speed=contender.speed) for _ in range(_ROUNDS + 1)]
+        step = min(run.node_seconds["KSampler"] for run in runs[1:]) / 200
+        stock = stock or step
+        row(contender.name, 1000 * step, stock / step)
+
+
 def _filled(folder: Path, count: int) -> str:
     import_pack()
     from comfyui_slipstream.modules.store import Store
@@ -49,7 +63,5 @@ def _filled(folder: Path, count: int) -> str:
     return str(folder)
 
 
-def _run(server: Server, steps: int, size: tuple[int, int] = (32, 32)) -> Result:
-    return server.run(
-        fresh_prompt(sample(Speed(engine="aten")(load("flux-small")), family="flux", size=size, steps=steps))
-    )
+def _run(server: Server, steps: int, size: tuple[int, int] = (32, 32), speed: Speed = _ATEN) -> Result:
+    return server.run(fresh_prompt(sample(speed(load("flux-small")), family="flux", size=size, steps=steps)))

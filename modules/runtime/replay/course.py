@@ -32,6 +32,7 @@ class Course:
     def __init__(self) -> None:
         self.tape: Tape | None = None
         self.refusal: str | None = None
+        self.was_calm = False
         self.recordings = 0  # Since a tape last served a later run than its own.
 
     def record(self, call: Callable[[], Any], arguments: Arguments, weights: Sequence[Tensor], run: Run) -> Any:
@@ -45,7 +46,7 @@ class Course:
             self.effects, outputs = arguments.effects(result)
             self._adopt(tidied(recorder.tape(outputs)), outputs, run.tally.uses - before, run)
         except Uncapturable as obstacle:
-            self.refusal = str(obstacle)
+            self.tape, self.refusal = None, str(obstacle)
         return result
 
     def is_current(self, run: Run) -> bool:

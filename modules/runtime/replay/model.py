@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 
 from torch import nn
 
@@ -25,17 +26,23 @@ class Model:
         for child in module.children():
             known[child] = earlier[child] if child in earlier and earlier[child].holds() else Structure(child, host)
         structures = [Structure(module, host, with_children=False), *known.values()]
-        self.watch = Watch()
+        self._watch = Watch()
         for structure in structures:
-            self.watch.include(structure.watch)
+            self._watch.include(structure.watch)
             if structure.obstacle is not None:
                 raise Uncapturable(structure.obstacle)
             if structure not in _digests:
                 _digests[structure] = digest([structure.blueprint, structure.withheld])
-        self.residence = host.residence(structures)
-        weights = self.residence.weights
+        self._residence = host.residence(structures)
+        weights = self.weights = self._residence.weights
         if not all(is_plain_tensor(weight) and weight.is_contiguous() for weight in weights):
             raise Uncapturable("it has weights of a special tensor class or layout")
         first: dict[int, int] = {}  # Layers may share a weight until a LoRA replaces one's.
         forms = tuple((first.setdefault(id(x), index), x.shape, x.dtype, x.device) for index, x in enumerate(weights))
         self.key = tuple(_digests[structure] for structure in structures), forms
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[bool]:
+        """Tells whether all is as it was. If so, the weights stay in place until the exit."""
+        with self._residence.held() as is_in_place:
+            yield is_in_place and self._watch.holds()

@@ -83,7 +83,7 @@ class Playback:
             self.graph_obstacle = course.graph_obstacle
         elif not has_room:
             self.graph_obstacle = "too little memory is free"
-        elif any(self._tape.devices[slot] != device for slot in slots):
+        elif any(self._tape.devices[slot] != device and self._tape.sizes[slot] for slot in slots):
             self.graph_obstacle = "a part of each step runs on the CPU"
         else:
             self.form = "graph"

@@ -1,4 +1,4 @@
-"""A model's calls: by its own Python and its regions until a form of call has settled, then recorded, then replayed."""
+"""A model's calls: by its own Python and its regions until a form of call is calm, then recorded, then replayed."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Whole(OwnCall):
         self._name = name
         self._structures: dict[nn.Module, Structure] = {}
         self._contest = Contest(name)
-        self._is_ripe: dict[Any, bool] = {}
+        self._is_short: dict[Any, bool] = {}
         self._courses: dict[Any, Course] = {}
 
     @property
@@ -85,22 +85,20 @@ class Whole(OwnCall):
 
     def _call(self, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
         key = arguments.key, run.settings, run.library, torch.get_default_dtype()
-        if not self._is_ripe.get(key):
-            return self._ripen(key, run, arguments, usual)
+        if not self._is_short.get(key):
+            result, seconds = timed(usual, arguments.tensors)
+            remember(self._is_short, key, seconds < replay_seconds())
+            return result
         while (model := self._model(run, state)) is not None:
-            with model.residence.held() as is_in_place:
-                if is_in_place and model.watch.holds():
-                    return self._follow(self._course(key, state, model), run, state, arguments, usual)
+            with model.held() as is_unchanged:
+                course = self._course(key, state, model)
+                if is_unchanged and course.is_current(run):
+                    return self._replay(course, run, state, arguments, usual)
+            if is_unchanged:  # Outside, since the usual way may need the memory that held weights take.
+                return self._learn(course, run, state, arguments, usual)
             state.model, state.moves = None, state.moves + 1
         run.tally.replay_obstacle = state.refusal
         return _NOT_REPLAYED
-
-    def _ripen(self, key: Any, run: Run, arguments: Arguments, usual: Callable[[], Any]) -> Any:
-        """A form of call is ripe once it has been short, and no block had to be captured, checked or raced."""
-        doubts = run.tally.doubts
-        result, seconds = timed(usual, arguments.tensors)
-        remember(self._is_ripe, key, run.tally.doubts == doubts and seconds < replay_seconds())
-        return result
 
     def _model(self, run: Run, state: _State) -> Model | None:
         if state.model is None:
@@ -122,36 +120,32 @@ class Whole(OwnCall):
                 del self._courses[next(iter(self._courses))]
         return state.courses[key]
 
-    def _follow(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
-        if course.refusal is None and course.is_current(run):
-            return self._replay(course, run, state, arguments, usual)
-        state.playbacks.pop(course, None)
-        if course.refusal is None and course.recordings >= _MAX_RECORDINGS:
-            course.refusal = "what it depends on keeps changing"
-        result = _NOT_REPLAYED if course.refusal else self._record(course, run, state, arguments, usual)
-        run.tally.replay_obstacle = course.refusal or run.tally.replay_obstacle
-        return result
-
-    def _record(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
+    def _learn(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
+        """A call is recorded after a calm one: no block was in doubt, and the model was left as it was found."""
         assert state.model is not None
-        doubts, current.is_recording = run.tally.doubts, True
-        try:
-            result = course.record(usual, arguments, state.model.residence.weights, run)
-        finally:
-            current.is_recording = False
-        with state.model.residence.held() as is_in_place:
-            # The tape would hold a check or a fallback, or miss something that the call has left behind.
-            if run.tally.doubts != doubts or not (is_in_place and state.model.watch.holds()):
-                course.tape = course.refusal = None
-                self._is_ripe.clear()
+        state.playbacks.pop(course, None)
+        if course.tape is not None:  # An engine or a global has changed.
+            course.tape, course.was_calm = None, False
+        if course.recordings >= _MAX_RECORDINGS:
+            course.refusal = course.refusal or "what it depends on keeps changing"
+        if course.refusal is not None:
+            run.tally.replay_obstacle = course.refusal
+            return _NOT_REPLAYED
+        doubts = run.tally.doubts
+        result = course.record(usual, arguments, state.model.weights, run) if course.was_calm else usual()
+        with state.model.held() as is_unchanged:
+            course.was_calm = is_unchanged and run.tally.doubts == doubts
+        if not course.was_calm:
+            course.tape = course.refusal = None
         if course.tape is not None:
             self._playback(course, run, state).remember(arguments.tensors)
+        run.tally.replay_obstacle = course.refusal
         return result
 
     def _playback(self, course: Course, run: Run, state: _State) -> Playback:
         assert state.model is not None
         if course not in state.playbacks:
-            state.playbacks[course] = Playback(course, state.model.residence.weights, run.host.spare_bytes)
+            state.playbacks[course] = Playback(course, state.model.weights, run.host.spare_bytes)
         return state.playbacks[course]
 
     def _replay(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
@@ -180,7 +174,7 @@ class Whole(OwnCall):
             if playback.form == "graph":
                 course.graph_obstacle = flaw
             else:
-                course.refusal = flaw
+                course.tape, course.refusal = None, flaw
             run.report(self._name, flaw, is_failure=True)
             return result
         write()
