@@ -9,17 +9,21 @@ from ..graph.program import Input, Program
 from . import status
 from .worker import Worker, WorkerError
 
-_SHAPES = ((256, 256),)
+_SHAPES = ((2, 128, 256),)
+# x * silu(x), for which every engine has code of its own.
+_GATED_UNIT = [
+    ["aten.silu.default", {"tuple": [{"ref": 0}]}, {"dict": []}],
+    ["aten.mul.Tensor", {"tuple": [{"ref": 0}, {"ref": 1}]}, {"dict": []}],
+]
 _sound: set[str] = set()
 
 
 def is_sound(name: str, device: torch.device, worker: Worker) -> bool:
     """Whether the engine can build and run a trivial graph. It is asked once."""
     if name not in _sound and name not in status.broken_engines:
-        inputs = [Input(["s0", "s1"], "float32", str(device), is_weight=False, channels_last=False)]
-        program = Program(
-            inputs, [["aten.silu.default", {"tuple": [{"ref": 0}]}, {"dict": []}]], {"tuple": [{"ref": 1}]}
-        )
+        dtype = "float32" if device.type == "cpu" else "float16"
+        inputs = [Input(["s0", "s1", "s2"], dtype, str(device), is_weight=False, channels_last=False)]
+        program = Program(inputs, _GATED_UNIT, {"tuple": [{"ref": 2}]})
         try:
             files = worker.build(name, program, _SHAPES) if ENGINES[name].builds_files else {}
             worker.measure(name, program, _SHAPES, files, to_beat=0)

@@ -113,6 +113,13 @@ def test_another_packs_code_with_a_step_counter_is_never_replayed():
     assert "another pack's code" in sampling.session.summary.tally.replay_obstacle
 
 
+def test_steady_work_from_weights_of_mixed_types():
+    sampling = Sampling()
+    layer = sampling.model.txt_in
+    layer.weight, layer.comfy_cast_weights = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn), False), True
+    sampling.settled()
+
+
 def test_weights_that_were_shared_and_no_longer_are():
     sampling = Sampling()
     first, second = (block.linear1 for block in sampling.model.single_blocks[:2])

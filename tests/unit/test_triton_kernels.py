@@ -3,6 +3,10 @@
 Without a GPU the kernels run in Triton's interpreter.
 """
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -12,7 +16,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 pytest.importorskip("triton")
 pytest.importorskip("comfy_kitchen")
 
+from comfyui_slipstream import compile_module
+from comfyui_slipstream.modules.engines import ENGINES
 from comfyui_slipstream.modules.engines.triton import operators, plain
+from comfyui_slipstream.modules.runtime.library import Library, library_in
+from tools import paths
 from tools.kernels import DEVICE, counted_launches
 from tools.server import relative_error
 
@@ -126,3 +134,39 @@ def test_tensors_that_no_kernel_suits_get_torchs_own_result():
     ]
     for meaning, *args in unsuited:
         assert_means_the_same(meaning, *args, launches=0)
+
+
+class Normalised(torch.nn.Linear):
+    def forward(self, x):
+        return torch.layer_norm(super().forward(x) + x, [64])
+
+
+def test_auto_builds_the_engine_in_the_worker_times_it_and_keeps_both(monkeypatch, tmp_path, gained):
+    monkeypatch.setenv("SLIPSTREAM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "none")
+    monkeypatch.setattr(ENGINES["triton"], "missing", lambda device_type: None)
+    layer, x = Normalised(64, 64).to(DEVICE).half(), noise(2, 4, 64)
+    assert relative_error(compile_module(layer, first_run="wait")(x), layer(x)) < 1e-3
+    assert gained().compiles == 2
+
+    (digest,) = library_in(None)._executables
+    restarted = Library(tmp_path).executable(digest)
+    assert restarted.select("triton", None) == "triton" and restarted.select("auto", None) in restarted._seconds
+    assert {"aten", "triton"} <= restarted._seconds.keys() and not restarted.jobs
+
+
+def test_the_kernels_compile_for_real_cards_without_spills_and_once_for_all_sizes(tmp_path):
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path),
+        "SLIPSTREAM_TOOLS_READY": "1",
+    }
+    table = subprocess.check_output(
+        [sys.executable, paths.PACK / "tools/run.py", "kernels"], env=environment, text=True
+    )
+    found = [[cell.strip() for cell in line.split("|")[2:-1]] for line in table.splitlines()[2:]]
+    assert len({(kernel, card) for kernel, card, *_ in found}) == 5 * 3
+    for kernel, _, _, spilled, widest_load, added in found:
+        assert (spilled, added) == ("0", "0")
+        assert widest_load == "16" or kernel == "group_factors"

@@ -75,10 +75,10 @@ class Playback:
         self._stages, self._steady = stages, self._steady & stages.once.needs
         self._take(given, stages.each.needs)
         self._hoisted = dict(zip(stages.once.outputs, stages.once.run(self._weights | self._inputs), strict=True))
-        self._crossings = [crossing(self._weights[slot]) for slot in stages.once.needs if slot in self._weights]
+        self._crossings = [_bits(crossing(self._weights[slot])) for slot in stages.once.needs if slot in self._weights]
         self._sample = torch.cat(self._crossings) if self._crossings else None
         self.form = "hoisted"
-        slots = {slot for step in stages.each.steps for slot in (*step.reads, *step.changes)}
+        slots = {*stages.each.outputs, *(slot for step in stages.each.steps for slot in step.reads)}
         if course.graph_obstacle is not None:
             self.graph_obstacle = course.graph_obstacle
         elif not has_room:
@@ -105,6 +105,11 @@ class Playback:
         assert self._inputs is not None
         for slot in self._inputs.keys() & slots:
             _span(self._inputs[slot]).copy_(_span(given[slot]))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """8-bit floats cannot be joined with wider ones, but integers can."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
 def _span(tensor: Tensor) -> Tensor:
