@@ -68,7 +68,7 @@ scripts = st.lists(st.tuples(st.integers(0, len(STEPS) - 1), st.integers(-3, 3),
 @settings(max_examples=400)
 @given(scripts, st.sampled_from([0, 600, 10**6]))
 @example([(2, 0, 1), (5, 1, 0), (2, -2, -1)], 10**6)  # A steady tensor is read, and written to afterwards.
-@example([(0, 1, 2), (4, -1, 0), (0, -1, -1)], 10**6)  # A varying tensor is added to a steady block's result.
+@example([(0, 1, 2), (4, -1, 0)], 10**6)  # A varying tensor is added to a steady block's result.
 @torch.inference_mode()
 def test_hoisting_changes_no_bit(script, max_bytes):
     tape = record(lambda leaves: forward(script, leaves), noise())
@@ -97,6 +97,16 @@ def test_steady_work_and_layout_changes_between_blocks_leave_the_step():
     assert {"matmul.default", "sin.default"} <= set(names[0]) - set(names[1])
     assert names[1].count("_as_it_lies") == 1
     assert not staged(tape, set(), 0).once.steps
+
+
+@torch.inference_mode()
+def test_a_copy_stays_a_copy_while_its_source_is_in_use():
+    def model(leaves):
+        source = leaves[0] * 2
+        return [block(in_order(source, CHANNELS_LAST).add_(leaves[1]), leaves[2]), source - 1]
+
+    tape, leaves = record(model, noise()), noise()
+    assert all(map(torch.equal, Routine(tape.steps, tape.outputs).run(dict(enumerate(leaves))), model(leaves)))
 
 
 def test_the_peak_counts_what_is_alive_at_once():

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...engines.kernels.derived import crossing
 from .. import status
 from . import cuda_graph
-from .course import Course
+from .recording import Recording
 from .rewrites import Stages
 from .tape import Values
 
@@ -18,16 +18,17 @@ from .tape import Values
 class Playback:
     """The first call shows the inputs. The second shows which of them stay the same, and hoists what follows."""
 
-    def __init__(self, course: Course, weights: Sequence[Tensor], spare_bytes: Callable[[torch.device], int]) -> None:
-        assert course.tape is not None
+    def __init__(
+        self, recording: Recording, weights: Sequence[Tensor], spare_bytes: Callable[[torch.device], int]
+    ) -> None:
         self.form = "plain"  # Or "hoisted", or "graph": how the last call ran.
-        self.graph_obstacle = course.graph_obstacle
-        self._course = course
-        self._tape = course.tape
+        self.graph_obstacle = recording.graph_obstacle
+        self._recording = recording
+        self._tape = recording.tape
         self._weights = dict(enumerate(weights, self._tape.input_count))
         self._spare_bytes = spare_bytes
         self._inputs: Values | None = None  # Our copies, as of the last call that changed them.
-        self._steady = frozenset(slot for slot in course.plain.needs if slot < self._tape.input_count)
+        self._steady = frozenset(slot for slot in recording.plain.needs if slot < self._tape.input_count)
         self._may_hoist = True
         self._stages: Stages | None = None
         self._hoisted: Values = {}
@@ -40,7 +41,7 @@ class Playback:
         given = dict(enumerate(inputs))
         if self._inputs is None:
             self.remember(inputs)
-            return self._course.plain.run(self._weights | given)
+            return self._recording.plain.run(self._weights | given)
         if self._notice_changes(given) or self._stages is None:
             self._prepare(given)
         assert self._stages is not None
@@ -59,7 +60,7 @@ class Playback:
         slots = sorted(self._steady)
         pairs = [(given[slot], self._inputs[slot]) for slot in slots]
         pairs += [] if self._sample is None else [(torch.cat(self._crossings), self._sample)]
-        flags = [(now != before).any().to(self._course.device) for now, before in pairs]
+        flags = [(now != before).any().to(self._recording.device) for now, before in pairs]
         changed = torch.stack(flags).tolist() if flags else []
         self._steady -= {slot for slot, has_changed in zip(slots, changed, strict=False) if has_changed}
         self._may_hoist &= not any(changed[len(slots) :])  # Weights that change once mid-run will change again.
@@ -68,10 +69,12 @@ class Playback:
     def _prepare(self, given: Values) -> None:
         assert self._inputs is not None
         self._graph, self._hoisted, self._outputs = None, {}, []
-        course, device = self._course, self._course.device
-        has_room = self._spare_bytes(device) >= course.allowance + course.peak_bytes
-        graph_bytes = course.peak_bytes if has_room and course.graph_obstacle is None else 0
-        stages = course.stages(self._steady, course.allowance - graph_bytes if has_room and self._may_hoist else 0)
+        recording, device = self._recording, self._recording.device
+        has_room = self._spare_bytes(device) >= recording.allowance + recording.peak_bytes
+        graph_bytes = recording.peak_bytes if has_room and recording.graph_obstacle is None else 0
+        stages = recording.stages(
+            self._steady, recording.allowance - graph_bytes if has_room and self._may_hoist else 0
+        )
         self._stages, self._steady = stages, self._steady & stages.once.needs
         self._take(given, stages.each.needs)
         self._hoisted = dict(zip(stages.once.outputs, stages.once.run(self._weights | self._inputs), strict=True))
@@ -79,8 +82,8 @@ class Playback:
         self._sample = torch.cat(self._crossings) if self._crossings else None
         self.form = "hoisted"
         slots = {*stages.each.outputs, *(slot for step in stages.each.steps for slot in step.reads)}
-        if course.graph_obstacle is not None:
-            self.graph_obstacle = course.graph_obstacle
+        if recording.graph_obstacle is not None:
+            self.graph_obstacle = recording.graph_obstacle
         elif not has_room:
             self.graph_obstacle = "too little memory is free"
         elif any(self._tape.devices[slot] != device and self._tape.sizes[slot] for slot in slots):
@@ -92,13 +95,15 @@ class Playback:
     def _record_graph(self, stages: Stages) -> None:
         assert self._inputs is not None
         values = self._weights | self._hoisted | self._inputs
-        outputs = self._outputs = [torch.empty_like(form, device=self._course.device) for form in self._course.outputs]
+        outputs = self._outputs = [
+            torch.empty_like(form, device=self._recording.device) for form in self._recording.outputs
+        ]
 
         def work() -> None:
             for output, result in zip(outputs, stages.each.run(values), strict=True):
                 output.copy_(result)
 
-        self._graph = cuda_graph.CudaGraph(work, self._course.device)
+        self._graph = cuda_graph.CudaGraph(work, self._recording.device)
         status.count("plans")
 
     def _take(self, given: Values, slots: set[int]) -> None:

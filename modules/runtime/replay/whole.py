@@ -21,14 +21,24 @@ from ..settings import replay_seconds
 from . import holdings
 from .arguments import Arguments
 from .contest import Contest, timed
-from .course import Course
 from .model import Model
 from .playback import Playback
+from .recording import Recording, record
 
 _MAX_COURSES = 16
 _MAX_RECORDINGS = 6  # A course is recorded again whenever an engine or a global has changed.
 _MAX_MOVES = 3  # Of the weights, in one run.
 _NOT_REPLAYED = object()
+
+
+@dataclass(eq=False)
+class Course:
+    """What is known of one form of call, on one structure and one form of weights."""
+
+    recording: Recording | None = None
+    refusal: str | None = None
+    was_calm: bool = False
+    recordings: int = 0  # Since one last served a later run than its own.
 
 
 @dataclass
@@ -92,7 +102,7 @@ class Whole(OwnCall):
         while (model := self._model(run, state)) is not None:
             with model.held() as is_unchanged:
                 course = self._course(key, state, model)
-                if is_unchanged and course.is_current(run):
+                if is_unchanged and course.recording and course.recording.is_current(run):
                     return self._replay(course, run, state, arguments, usual)
             if is_unchanged:  # Outside, since the usual way may need the memory that held weights take.
                 return self._learn(course, run, state, arguments, usual)
@@ -124,38 +134,44 @@ class Whole(OwnCall):
         """A call is recorded after a calm one: no block was in doubt, and the model was left as it was found."""
         assert state.model is not None
         state.playbacks.pop(course, None)
-        if course.tape is not None:  # An engine or a global has changed.
-            course.tape, course.was_calm = None, False
+        if course.recording is not None:  # An engine or a global has changed.
+            course.recording, course.was_calm = None, False
         if course.recordings >= _MAX_RECORDINGS:
             course.refusal = course.refusal or "what it depends on keeps changing"
         if course.refusal is not None:
             run.tally.replay_obstacle = course.refusal
             return _NOT_REPLAYED
-        doubts = run.tally.doubts
-        result = course.record(usual, arguments, state.model.weights, run) if course.was_calm else usual()
+        doubts, made = run.tally.doubts, None
+        if course.was_calm:
+            course.recordings += 1
+            result, made = record(usual, arguments, state.model.weights, run)
+        else:
+            result = usual()
         with state.model.held() as is_unchanged:
             course.was_calm = is_unchanged and run.tally.doubts == doubts
-        if not course.was_calm:
-            course.tape = course.refusal = None
-        if course.tape is not None:
+        if course.was_calm and isinstance(made, Recording):
+            course.recording = made
             self._playback(course, run, state).remember(arguments.tensors)
-        run.tally.replay_obstacle = course.refusal
+        elif course.was_calm and isinstance(made, str):
+            course.refusal = run.tally.replay_obstacle = made
         return result
 
     def _playback(self, course: Course, run: Run, state: _State) -> Playback:
-        assert state.model is not None
+        assert state.model is not None and course.recording is not None
         if course not in state.playbacks:
-            state.playbacks[course] = Playback(course, state.model.weights, run.host.spare_bytes)
+            state.playbacks[course] = Playback(course.recording, state.model.weights, run.host.spare_bytes)
         return state.playbacks[course]
 
     def _replay(self, course: Course, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
         """A tape writes to nothing that the caller sees, so after any failure the usual way is still open."""
+        recording = course.recording
+        assert recording is not None
         run.host.poll()
         if course not in state.playbacks:
             course.recordings = 0
         playback, flaw = self._playback(course, run, state), None
         try:
-            result, write = arguments.outcome(course.effects, playback(arguments.tensors))
+            result, write = arguments.outcome(recording.effects, playback(arguments.tensors))
         except (torch.OutOfMemoryError, MemoryError):
             state.refusal = "memory ran out"
             state.playbacks.clear()
@@ -163,20 +179,20 @@ class Whole(OwnCall):
         except Exception as error:
             status.log.debug("Slipstream's replay failed.", exc_info=True)
             result, flaw = _NOT_REPLAYED, f"its replay failed: {status.describe_error(error)}"
-        if flaw is None and playback.form not in course.checked_forms:
+        if flaw is None and playback.form not in recording.checked_forms:
             ours, result = result, usual()
             if (flaw := check.difference(ours, result, arguments.tensors, "exact")) is None:
-                course.checked_forms |= {"plain", playback.form}  # Its steps are those of every other form.
+                recording.checked_forms |= {"plain", playback.form}  # Its steps are those of every other form.
                 return result
             flaw = f"its replay failed the first-use check: {flaw}"
         if flaw is not None:
             del state.playbacks[course]
             if playback.form == "graph":
-                course.graph_obstacle = flaw
+                recording.graph_obstacle = flaw
             else:
-                course.tape, course.refusal = None, flaw
+                course.recording, course.refusal = None, flaw
             run.report(self._name, flaw, is_failure=True)
             return result
         write()
-        run.count_replay(course.uses, course.reasons, playback.form == "graph", playback.graph_obstacle)
+        run.count_replay(recording.uses, recording.reasons, playback.form == "graph", playback.graph_obstacle)
         return result
