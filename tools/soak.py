@@ -49,9 +49,8 @@ def main() -> int:
                     server.run(fresh_prompt(_workflow(Speed(engine="aten"), _FIRST_STATE)))
                     memory.append(resting_memory(server))
                     growth = memory[-1] / memory[0] - 1
-                    print(
-                        f"{count} edits: worst error {error:.0e}, {memory[-1] / 1e6:.0f} MB, {growth:+.1%}", flush=True
-                    )
+                    figures = f"worst error {error:.0e}, {memory[-1] / 1e6:.0f} MB, {growth:+.1%}"
+                    print(f"{count} edits, {server.status()['replays']} replays: {figures}", flush=True)
             for count, moment in enumerate(kill(server, Path(cache), options.kills, options.seed), 1):
                 print(f"kill {count}, {moment}: the next start matches stock", flush=True)
     return growth >= 0.05

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +135,8 @@ class Run:
 class _Current(threading.local):
     run: Run | None = None
     is_inside_whole = False
+    # Hooks of ours inside a whole call set it. It gives what they depend on and write to, or raises `Uncapturable`.
+    hidden_argument: Callable[[], Any] | None = None
 
 
 current = _Current()

@@ -1,10 +1,13 @@
 """Whole model calls are replayed through the HTTP API, and every edit still shows."""
 
+import itertools
+
 import pytest
 
 from tools import models
 from tools.prompts import node, with_freeu, with_lora
-from tools.scenes import Speed, controlled, load, sample, texts
+from tools.scenes import Speed, controlled, draw, load, sample, texts, trained
+from tools.server import Server
 
 STEPS = 6
 
@@ -96,8 +99,19 @@ def test_the_node_says_why_a_model_is_not_replayed(aten_judge, edit, reason):
     aten_judge.server.free()
 
 
-def test_the_step_cache_is_never_replayed_over(aten_judge):
-    assert replayed(aten_judge, plain) == STEPS
-    aten_judge.server.gained()
-    aten_judge.run(plain, Speed(engine="aten", first_run="wait", step_cache="medium", cache_interval=2))
-    assert aten_judge.server.gained().replays == 0
+def test_the_step_caches_full_steps_are_replayed_with_the_same_bits(aten_judge, judge_for):
+    with Server([models.FOLDER], environment={"SLIPSTREAM_REPLAY_SECONDS": "0"}) as without:
+        for kind, interval in itertools.product(("unet", "transformer"), (0, 2)):
+
+            def workflow(speed, kind=kind):
+                return draw(speed(trained(kind)), steps=16)
+
+            speed = Speed(engine="aten", step_cache="medium", cache_interval=interval)
+            expected = judge_for(without).run(workflow, speed)
+            assert aten_judge.run(workflow, speed).equal(expected)
+            before = aten_judge.server.status()
+            assert aten_judge.run(workflow, speed).equal(expected)
+            skipped, replays = (aten_judge.server.status()[key] - before[key] for key in ("skipped_steps", "replays"))
+            # The first step shows the way through the blocks.
+            assert (skipped, replays) == (8, 7) if interval else 0 < replays < 16 - skipped < 16
+        assert without.status()["replays"] == 0

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from ...runtime import check, status
 from ...runtime.settings import Settings
 from .forecast import Step, sample
-from .passage import Choose, Deviation, Passage
+from .passage import Choose, Deviation, Passage, Route
 from .spans import Span, find_spans
 from .stream import LEVELS, Moment, Stream
 
 MIN_STEPS = 7
 # Guidance magnifies a difference between conds, so later ones follow the first, within this multiple of the budget.
 _SLACK_AFTER_SKIP = {None: 1.0, True: 3.0, False: 0.0}
-_REPLAY_TOLERANCE = 0.02
+_REPEAT_TOLERANCE = 0.02
 
 Control = dict[str, Any] | None
 RunPassage = Callable[..., tuple[Passage, Tensor]]
@@ -60,8 +60,8 @@ class StepCache:
             self._note("step_cache finds no stack of blocks in this model")
         elif sigma > 0 and not (stream := self._stream_for(sigma, x, control, options)).is_refused:
 
-            def run(choose: Choose, replayed: Passage | None = None) -> tuple[Passage, Tensor]:
-                passage = Passage(self._spans[model], stream.route, choose, replayed)
+            def run(choose: Choose | None, repeated: Passage | None = None) -> tuple[Passage, Tensor]:
+                passage = Passage(self._spans[model], stream.route, choose, repeated)
                 with passage.installed():
                     return passage, apply(_copy(control))
 
@@ -76,24 +76,28 @@ class StepCache:
             self._count(now, was_skipped=True)
             stream.skipped(now, None, denoised := x - sigma * slope)
             return denoised
+
+        def choose(probe: Tensor) -> list[Tensor] | None:
+            return stream.forecaster.results() if interval else stream.forecast(probe, now)
+
         try:
-            passage, denoised = run(lambda probe: stream.reuse(interval) if interval else stream.forecast(probe, now))
+            passage, denoised = run(choose if stream.may_skip(now, interval) else None)
         except Deviation:
-            passage, denoised = run(lambda probe: None)
+            passage, denoised = run(None)
         self._count(now, passage.was_skipped)
         if passage.was_skipped:
             stream.skipped(now, passage.probe, denoised)
-        if not passage.route.forms:  # Skipped by us, or whole by another cache.
+        if not passage.route.forms and not passage.was_replayed:  # Skipped by us, or whole by another cache.
             return denoised
-        is_new_route = stream.route is None or stream.route.shapes() != passage.route.shapes()
-        stream.route = passage.route
+        is_new_route = not passage.was_replayed and passage.route.shapes() != (stream.route or Route()).shapes()
         if is_new_route:
+            stream.route = passage.route
             stream.restart()
         if passage.probe is None or denoised.shape != x.shape:
             return self._refuse(stream, spans, denoised)
         step = Step(now.steps_left, passage.probe, denoised.clone(), (x - denoised) / sigma)
         owed = stream.ran(step, passage.results)
-        if is_new_route and not _replays(run, passage, step.denoised, x):
+        if is_new_route and not _repeats(run, passage, step.denoised, x):
             return self._refuse(stream, spans, denoised)
         return denoised if interval else denoised + owed / now.pull
 
@@ -143,7 +147,7 @@ class StepCache:
             return self._streams.setdefault((key, self._calls_at_sigma[key]), Stream(sigma))
 
 
-def _replays(run: RunPassage, recorded: Passage, expected: Tensor, x: Tensor) -> bool:
+def _repeats(run: RunPassage, recorded: Passage, expected: Tensor, x: Tensor) -> bool:
     """Whether skipping, with the very outputs that were just recorded, gives what running gave."""
     try:
         with check.same_noise(x.device):
@@ -151,7 +155,7 @@ def _replays(run: RunPassage, recorded: Passage, expected: Tensor, x: Tensor) ->
     except Deviation:
         return False
     scale = min(float(expected.norm()), float((x - expected).norm()))
-    return passage.was_skipped and float((denoised - expected).norm()) <= _REPLAY_TOLERANCE * scale
+    return passage.was_skipped and float((denoised - expected).norm()) <= _REPEAT_TOLERANCE * scale
 
 
 def _copy(control: Control) -> Control:

@@ -37,6 +37,10 @@ class Forecaster:
         self._results: collections.deque[list[Tensor]] = collections.deque(maxlen=2)
         self._error_per_miss = self._curvature = math.inf
 
+    @property
+    def has_estimate(self) -> bool:
+        return len(self._steps) == self._steps.maxlen
+
     def learn(self, step: Step, results: list[Tensor]) -> None:
         if len(self._steps) > 1:
             recent = list(self._steps)[-2:]

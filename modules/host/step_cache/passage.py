@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ...graph.blueprint import CALL_SLOT, OwnCall
+from ...graph.errors import Uncapturable
 from ...runtime.run import current
 from .forecast import sample
 from .spans import Span
@@ -36,23 +38,40 @@ class Route:
     def shapes(self) -> list[Any]:
         return [(block, shapes) for block, (shapes, _) in self.forms.items()]
 
+    @functools.cached_property
+    def key(self) -> str:
+        spans = [(len(span), origins) for span, origins in self.origins.items()]
+        return repr([spans, [shapes for shapes, _ in self.forms.values()]])
+
 
 class Passage:
+    """Without `choose` it is a full step, which can be replayed once the route is known."""
+
     def __init__(
-        self, spans: Sequence[Span], known: Route | None, choose: Choose, replayed: Passage | None = None
+        self, spans: Sequence[Span], known: Route | None, choose: Choose | None, repeated: Passage | None = None
     ) -> None:
-        self._bases = iter(replayed.bases if replayed else ())
+        self._bases = iter(repeated.bases if repeated else ())
         self._spans = spans
         self._known = known
         self._choose = choose
         self._entries: dict[Span, list[Tensor]] = {}
         self._forecast: Iterator[Tensor] | None = None
         self.route = Route()
-        self.probe: Tensor | None = None
         self.results: list[Tensor] = []  # What each span added to its input. Only that is forecast.
-        # For a replay, which must be free of rounding: the outputs, and the inputs that they continue.
+        self._findings: dict[str, Any] = {"probe": None, "known blocks": 0}  # Where a replay can write them.
+        # For a repeat, which must be free of rounding: the outputs, and the inputs that they continue.
         self.outputs: list[Tensor] = []
         self.bases: list[Tensor | None] = []
+
+    @property
+    def probe(self) -> Tensor | None:
+        return self._findings["probe"]
+
+    @property
+    def was_replayed(self) -> bool:
+        """Along the known route. No gate has seen it."""
+        blocks = self._findings["known blocks"]
+        return self._known is not None and not self.route.forms and blocks == len(self._known.forms)
 
     @property
     def was_skipped(self) -> bool:
@@ -62,11 +81,13 @@ class Passage:
     def installed(self) -> Iterator[None]:
         """In front of any regions. The loop between blocks, with its ControlNets and patches, stays the host's."""
         gates = [_Gate(self, span, block) for span in self._spans for block in span]
+        outer, current.hidden_argument = current.hidden_argument, self._as_argument
         try:
             for gate in gates:
                 vars(gate.block)[CALL_SLOT] = gate
             yield
         finally:
+            current.hidden_argument = outer
             for gate in gates:
                 if gate.inner is None:
                     vars(gate.block).pop(CALL_SLOT, None)
@@ -76,19 +97,28 @@ class Passage:
     def through(self, span: Span, block: nn.Module, run: Callable[[], Any], arguments: list[Tensor]) -> Any:
         shapes = [tensor.shape for tensor in arguments]
         if block is span[0]:
-            if not self._entries and self._known is not None and self._is_known(block, shapes):
-                self.probe = _probe(arguments, self._known.origins.get(span, []))
-                forecast = None if self.probe is None else self._choose(self.probe)
+            if self._choose and not self._entries and self._known and self._is_known(block, shapes):
+                probe = self._findings["probe"] = _probe(arguments, self._known.origins.get(span, []))
+                forecast = None if probe is None else self._choose(probe)
                 self._forecast = None if forecast is None else iter(forecast)
             # Blocks add to their arguments in place.
             self._entries[span] = arguments if self.was_skipped else [tensor.clone() for tensor in arguments]
         if self.was_skipped:
             return self._skip(span, block, shapes, arguments)
         result = run()
-        self.route.forms[block] = shapes, pytree.tree_map_only(Tensor, lambda x: x.to("meta"), result)
+        if self._known and self._is_known(block, shapes):
+            self.route.forms[block] = self._known.forms[block]
+            self._findings["known blocks"] += 1
+        else:
+            self.route.forms[block] = shapes, pytree.tree_map_only(Tensor, lambda x: x.to("meta"), result)
         if block is span[-1] and span in self._entries:
             self._record(span, _tensors(pytree.tree_leaves(result)))
         return result
+
+    def _as_argument(self) -> Any:
+        if self._choose or self._known is None or self.probe is not None:  # A wrapper may call the model twice.
+            raise Uncapturable("the step cache has to watch its blocks")
+        return self._known.key, self._findings, self.results
 
     def _is_known(self, block: nn.Module, shapes: list[torch.Size]) -> bool:
         return self._known is not None and block in self._known.forms and self._known.forms[block][0] == shapes
@@ -99,7 +129,7 @@ class Passage:
         origins = known.origins.get(span) if known.shapes()[: len(self.route.forms)] == self.route.shapes() else None
         origins = self.route.origins[span] = origins or [_origin(output, entry) for output in outputs]
         if span is next(iter(self._entries)):
-            self.probe = _probe(entry, origins)
+            self._findings["probe"] = _probe(entry, origins)
         for output, origin in zip(outputs, origins, strict=True):
             base = None if origin is None else entry[origin]
             self.outputs.append(output.clone())

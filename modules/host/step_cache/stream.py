@@ -53,8 +53,16 @@ class Stream:
         self._has_jumped = bool(torch.cosine_similarity(position, earlier, 0) < _SAME_PLACE)
         self.sigma, self._position = sigma, position
 
-    def reuse(self, interval: int) -> list[Tensor] | None:
-        return self.forecaster.results() if len(self._skipped) + 1 < interval else None
+    def may_skip(self, now: Moment, interval: int = 0) -> bool:
+        """As far as is known before the model is called."""
+        if interval:
+            return len(self._skipped) + 1 < interval
+        # The last step always runs, since nothing after it could make up for an error. The way there is cut evenly.
+        distance = now.steps_left + len(self._skipped) + 1
+        even_skips = math.ceil(distance / math.ceil(distance / (now.level.max_skips + 1))) - 1
+        # The estimate holds only about as far as it was last measured.
+        is_in_reach = len(self._skipped) < min(even_skips, self._earlier_skips + 1)
+        return is_in_reach and now.slack > 0 and self.forecaster.has_estimate
 
     def coast(self, now: Moment) -> Tensor | None:
         """A slope with no call of the model at all."""
@@ -85,13 +93,8 @@ class Stream:
         return owed
 
     def _affords(self, slope_error: float, now: Moment) -> bool:
-        # The last step always runs, since nothing after it could make up for an error. The way there is cut evenly.
-        distance = now.steps_left + len(self._skipped) + 1
-        even_skips = math.ceil(distance / math.ceil(distance / (now.level.max_skips + 1))) - 1
-        # The estimate holds only about as far as it was last measured.
-        may_skip = len(self._skipped) < min(even_skips, self._earlier_skips + 1)
         error = self._error + slope_error * now.reach
-        if may_skip and error < now.level.budget * now.slack:
+        if self.may_skip(now) and error < now.level.budget * now.slack:
             self._error = error
             return True
         return False

@@ -86,12 +86,11 @@ class Whole(OwnCall):
     def _admit(self, run: Run, state: _State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if not replay_seconds():
             raise Uncapturable("SLIPSTREAM_REPLAY_SECONDS is 0")
-        if run.settings.step_cache != "off":
-            raise Uncapturable("the step cache decides at each step what runs")
         if obstacle := state.refusal or run.host.recording():
             raise Uncapturable(obstacle)
         refuse_unsupported_modes()
-        return Arguments(args, kwargs, run.host)
+        hidden = current.hidden_argument and current.hidden_argument()
+        return Arguments((*args, hidden), kwargs, run.host)
 
     def _call(self, run: Run, state: _State, arguments: Arguments, usual: Callable[[], Any]) -> Any:
         key = arguments.key, run.settings, run.library, torch.get_default_dtype()
