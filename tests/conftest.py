@@ -31,10 +31,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Each takes half a minute or more, and runs in the usual set on another engine or family.
+# Left out of the usual set, to keep CI within its time. Each runs there on another engine or family.
 LONG = re.compile(
-    r"(beam_search|diffusers_and|test_control_lora|compiled_then_plain).*\[inductor\]|\[inductor-scaled fp8\]"
-    r"|(beam_search|prompt_lengths).*\[oneflow\]|runs_on_oneflow\[svd\]"
+    r"""
+    (beam_search|diffusers_and|control_lora|freeu_added).*\[(inductor|oneflow)\]
+    | \[(inductor|oneflow)-(SelfAttentionGuidance|AttentionOverride|fp8|own\ tensor|sdxl|wan)
+    | (compiled_then_plain|image_prompt|bypass_lora|dit_block|options_written|control_net_edits).*\[inductor\]
+    | \[inductor-(PerturbedAttentionGuidance|scaled\ fp8)
+    | prompt_lengths.*\[oneflow\]
+    | runs_on_oneflow\[(svd|sd2|qwen_image|z_image|wan_i2v|sd_vae_encode)\]
+    | (both_sizes|patched_family|triton_kernels_are).*\[(svd|svd_vae_decode|wan_vae_decode)\]
+    | triton_kernels_are.*\[sd_vae_decode\]
+    """,
+    re.VERBOSE,
 )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from . import paths
 from .server import copy_pack
 
-# pytest's keywords. The last takes all the rest, and runs third, so that the short groups come last.
+# pytest's keywords. The last takes all the rest. It is the longest, so it runs first.
 _GROUPS = ("inductor", "oneflow", "test_serving or test_faults", "test_turbo or test_samples", "browser", "test_")
 
 
@@ -54,4 +54,4 @@ def _run_tests(pytest: Path) -> bool:
         for index, words in enumerate(_GROUPS)
     ]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        return all(list(pool.map(passes, [*groups[:2], groups[-1], *groups[2:-1]])))
+        return all(list(pool.map(passes, [groups[-1], *groups[:-1]])))
