@@ -134,3 +134,16 @@ outside = types.SimpleNamespace(tensor=torch.ones(4))
 def test_what_a_tape_could_not_repeat_is_refused(function, reason):
     with pytest.raises(Uncapturable, match=reason):
         record(lambda leaves: [function(leaves[0])], noise())
+
+
+@pytest.mark.parametrize("dropout", [torch.dropout, torch.feature_dropout, torch.alpha_dropout])
+@torch.inference_mode()
+def test_a_dropout_is_noise_only_if_it_drops_something(dropout):
+    def model(rate, trains):
+        return lambda leaves: [dropout(leaves[0].sin(), rate, trains) + 1]
+
+    for idle in (model(0.0, True), model(0.5, False)):
+        tape, leaves = record(idle, noise()), noise()
+        assert Routine(tape.steps, tape.outputs).run(dict(enumerate(leaves)))[0].equal(leaves[0].sin() + 1)
+    with pytest.raises(Uncapturable, match="random numbers"):
+        record(model(0.5, True), noise())

@@ -166,10 +166,12 @@ def _require_repeatable(operator: Any, args: Any, kwargs: dict[str, Any], operan
 
 
 def _draws_noise(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention and dropout are tagged for what they may do."""
+    """Attention and dropout are tagged for what they may do. ComfyUI's ControlNets train, with a rate of 0."""
     names = {each.name: each.default_value for each in operator._schema.arguments}
     given = names | dict(zip(names, args, strict=False)) | kwargs
-    return given.get("dropout_p") != 0 and given.get("train") is not False
+    if "train" in given and "p" in given:
+        return given["train"] is not False and given["p"] != 0
+    return given.get("dropout_p") != 0
 
 
 def _without_values(value: Any) -> Any:
