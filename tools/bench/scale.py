@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ..imports import import_pack
 from ..prompts import fresh_prompt
-from ..scenes import Speed, load, sample
+from ..scenes import Speed, load, sample, texts
 from ..server import Result, Server
-from .contenders import STOCK, STOCK_FUSED, Contender, header, row
+from .contenders import OURS, STOCK, STOCK_FUSED, Contender, header, row
 
 _USUAL_ENTRIES, _USUAL_SIZES = 200, 10
 _ROUNDS = 3
@@ -18,7 +18,7 @@ _ATEN = Speed(engine="aten")
 
 
 def scale() -> None:
-    """A Flux so small that its step is mostly dispatch. Two servers take turns; each time is the least of three."""
+    """A Flux so small that its step is mostly Python. Two servers take turns; each time is the least of three."""
     with tempfile.TemporaryDirectory() as folder:
         caches = [_filled(Path(folder, str(factor)), factor * _USUAL_ENTRIES) for factor in (1, 10)]
         with STOCK.server(caches[0]) as usual, STOCK.server(caches[1]) as tenfold:
@@ -41,14 +41,22 @@ def scale() -> None:
 
 
 def dispatch() -> None:
-    """The same small Flux, whose step is mostly Python, as a large model's is on a fast GPU. The least of three."""
-    unreplayed = Contender("Slipstream, no replay", _ATEN, environment=(("SLIPSTREAM_REPLAY_SECONDS", "0"),))
+    """The same small Flux in bfloat16, where all use stock's kernels and only Python differs. The least of three."""
+    flags, unreplayed = (*STOCK_FUSED.flags, "--bf16-unet"), (("SLIPSTREAM_REPLAY_SECONDS", "0"),)
+    no_compiler = (("CXX", "none"),)
     header("", "step, ms", "speed-up")
     stock = None
-    for contender in (STOCK_FUSED, unreplayed, Contender("Slipstream", _ATEN)):
+    for contender in (
+        Contender("stock", STOCK.speed, flags),
+        Contender("Slipstream, default toggles", OURS.speed, flags, no_compiler),
+        Contender("without replay", OURS.speed, flags, unreplayed + no_compiler),
+        Contender("without replay, on `aten`", _ATEN, flags, unreplayed),
+    ):
         with contender.server() as server:
-            runs = [_run(server, steps=200, speed=contender.speed) for _ in range(_ROUNDS + 1)]
-        step = min(run.node_seconds["KSampler"] for run in runs[1:]) / 200
+            _run(server, steps=20, speed=contender.speed)
+            server.wait_until_compiled()
+            runs = [_run(server, steps=200, speed=contender.speed) for _ in range(_ROUNDS)]
+        step = min(run.node_seconds["KSampler"] for run in runs) / 200
         stock = stock or step
         row(contender.name, 1000 * step, stock / step)
 
@@ -64,4 +72,4 @@ def _filled(folder: Path, count: int) -> str:
 
 
 def _run(server: Server, steps: int, size: tuple[int, int] = (32, 32), speed: Speed = _ATEN) -> Result:
-    return server.run(fresh_prompt(sample(speed(load("flux-small")), family="flux", size=size, steps=steps)))
+    return server.run(fresh_prompt(sample(speed(load("flux-small")), texts("flux", 2), "flux", size, steps=steps)))
