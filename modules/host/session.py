@@ -135,6 +135,7 @@ def release_on_unload(patcher: Any, weights_were_unloaded: bool) -> None:
         if not tree.watch.holds():  # It would keep alive the modules that a pack has taken out again.
             del _trees[model]
     if weights_were_unloaded:
+        holdings.release_all()
         resident.release()
         for engine in ENGINES.values():
             engine.release()

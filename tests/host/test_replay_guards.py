@@ -171,19 +171,22 @@ def test_a_wrong_replay_fails_its_first_use_check(monkeypatch, gained):
     assert "its replay failed the first-use check" in gained().fallbacks[0]
 
 
-@pytest.mark.parametrize("ends", [True, False])
-def test_nothing_outlives_the_run_and_the_model_can_go(ends, monkeypatch):
+@pytest.mark.parametrize("end", ["close", "silence", "unload"])
+def test_nothing_outlives_the_run_and_the_model_can_go(end, monkeypatch):
+    """After Cancel, ComfyUI never tells a ControlNet that its run is over."""
     sampling = Sampling().settled()
     held = [
         weakref.ref(each) for state in holdings.of(sampling.session._run).values() for each in state.playbacks.values()
     ]
     held += [weakref.ref(sampling.model), weakref.ref(sampling.model.img_in.weight)]
-    if ends:
+    if end == "close":
         sampling.session.close()
+    elif end == "unload":
+        importlib.import_module(type(sampling.session).__module__).release_on_unload(None, True)
     else:
         monkeypatch.setattr(holdings, "_SILENT_SECONDS", 0.0)
     del sampling
-    deadline = time.monotonic() + (0 if ends else 30)
+    deadline = time.monotonic() + (30 if end == "silence" else 0)
     while gc.collect() >= 0 and any(each() is not None for each in held) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert [each() for each in held] == [None] * 3

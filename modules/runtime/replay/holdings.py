@@ -1,4 +1,4 @@
-"""The memory that replays hold for a run. It goes when the run ends, or falls silent without ending."""
+"""The memory that replays hold for a run. It goes when the run ends or falls silent, or a model is unloaded."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any
 
+from ...engines.kernels import memory
 from ..run import Run
 
 # ComfyUI skips a ControlNet's clean-up after an error. Replayed steps follow each other far sooner than this.
@@ -32,6 +33,14 @@ def release(run: Run) -> None:
     del held  # Outside the lock, since a CUDA graph waits for the card as it goes.
 
 
+def release_all() -> None:
+    """A run that goes on only has to prepare its replays again."""
+    with _lock:
+        runs = list(_held)
+    while runs:
+        release(runs.pop())
+
+
 def _watch() -> None:
     while True:
         time.sleep(_SILENT_SECONDS / 4)
@@ -42,3 +51,4 @@ def _watch() -> None:
             silent = [run for run, last in _last_use.items() if time.monotonic() - last > _SILENT_SECONDS]
         while silent:
             release(silent.pop())
+            memory.release()
