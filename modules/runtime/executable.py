@@ -53,8 +53,11 @@ class Executable:
         awaited: list[Job] = []
         while True:  # Another server's trial may name an engine that is not ready here.
             with self._lock:
-                needed = self._fastest_or_jobs(is_awaited=wait is not None) if wanted == "auto" else [wanted]
-                jobs = [job for name in needed if (job := self._prepare(name, self._shapes)) and job not in awaited]
+                if wanted == "auto" and self._needs_trial(is_awaited=wait is not None):
+                    started = self._start_trial(self._shapes)
+                else:
+                    started = self._start_engine(self._fastest() if wanted == "auto" else wanted, self._shapes)
+            jobs = [job for job in started if job not in awaited]
             if wait is None or not jobs:
                 break
             for job in jobs:
@@ -94,12 +97,10 @@ class Executable:
             seconds, key=lambda name: seconds[name] * (1 if name == ALWAYS_READY else _MIN_GAIN), default=ALWAYS_READY
         )
 
-    def _fastest_or_jobs(self, is_awaited: bool) -> list[str]:
+    def _needs_trial(self, is_awaited: bool) -> bool:
         if self._seconds is None and _TRIAL not in self.jobs:
             self._load_trial()
-        if self._seconds is not None or len(self._usable()) == 1 or not (is_awaited or self._worker_fits()):
-            return [self._fastest()]
-        return [*(name for name in self._candidates if ENGINES[name].builds_files), _TRIAL]
+        return self._seconds is None and len(self._usable()) > 1 and (is_awaited or self._worker_fits())
 
     def _worker_fits(self) -> bool:
         """On a full card the worker would fail, or push the server's weights out. A later run asks again."""
@@ -108,15 +109,20 @@ class Executable:
         needed = _WORKER_BYTES + _WORKER_BYTES_PER_ELEMENT * sum(map(math.prod, self._shapes))
         return torch.cuda.mem_get_info(self.program.device)[0] > needed
 
-    def _prepare(self, name: str, shapes: Shapes) -> Job | None:
-        if name in self.jobs:
-            return self.jobs[name]
-        if name == _TRIAL:
-            self.jobs[name] = background.submit(functools.partial(self._hold_trial, shapes), needs_quiet=True)
-        elif name in self._usable() and name not in self._files and not self._load(name):
+    def _start_engine(self, name: str, shapes: Shapes) -> list[Job]:
+        if name not in self.jobs and name in self._usable() and name not in self._files and not self._load(name):
             work = self._build if ENGINES[name].builds_files else self._rehearse
             self.jobs[name] = background.submit(functools.partial(work, name, shapes), needs_quiet=False)
-        return self.jobs.get(name)
+        return [self.jobs[name]] if name in self.jobs else []
+
+    def _start_trial(self, shapes: Shapes) -> list[Job]:
+        if _TRIAL not in self.jobs:
+            for name in self._usable():
+                if ENGINES[name].builds_files and name not in self.jobs and not self._store.content(self._key(name)):
+                    work = functools.partial(self._build, name, shapes, is_chosen=False)
+                    self.jobs[f"{name} for the {_TRIAL}"] = background.submit(work, needs_quiet=False)
+            self.jobs[_TRIAL] = background.submit(functools.partial(self._hold_trial, shapes), needs_quiet=True)
+        return list(self.jobs.values())
 
     def _load(self, name: str) -> bool:
         files = self._store.read(self._key(name))
@@ -130,16 +136,27 @@ class Executable:
         self._seconds = json.loads(stored[_SECONDS]) if stored else None
         return stored is not None
 
-    def _build(self, name: str, shapes: Shapes, worker: Worker) -> None:
-        def build() -> None:
-            with status.compiling(self._region, name, "no code for this graph is in the cache"):
-                files = worker.build(name, self.program, shapes)
-            self._store.write(self._key(name), files)
-            self._files[name] = files
+    def _build(self, name: str, shapes: Shapes, worker: Worker, is_chosen: bool = True) -> None:
+        """Code is megabytes, and most loses its trial. So until it is chosen, only the store holds it."""
 
-        with self._store.claim(self._key(name), compile_seconds()):
-            if not self._load(name):
-                self._attempt(name, "could not compile it", build, worker)
+        def build() -> None:
+            files = self._code(name, shapes, worker)
+            if is_chosen:
+                self._files[name] = files
+
+        self._attempt(name, "could not compile it", build, worker)
+
+    def _code(self, name: str, shapes: Shapes, worker: Worker) -> Files:
+        key = self._key(name)
+        with self._store.claim(key, compile_seconds()):
+            files = self._files[name] if name in self._files else self._store.read(key)
+            if files is None:
+                with status.compiling(self._region, name, "no code for this graph is in the cache"):
+                    files = worker.build(name, self.program, shapes)
+                self._store.write(key, files)
+                if self._store.content(key) is None:  # It is read-only or full.
+                    self._files[name] = files
+        return files
 
     def _rehearse(self, name: str, shapes: Shapes, worker: Worker) -> None:
         """An engine that builds as it runs does so in a child process first, where an abort costs nothing."""
@@ -157,10 +174,11 @@ class Executable:
         seconds: dict[str, float] = {}
 
         def measure(name: str) -> None:
-            files = self._files.get(name, {})
+            files = self._code(name, shapes, worker) if ENGINES[name].builds_files else {}
             time = worker.measure(name, self.program, shapes, files, seconds.get(ALWAYS_READY))
             seconds.update({} if time is None else {name: time})
-            self._files[name] = files
+            if not files:  # It has nothing to load, and has now been rehearsed.
+                self._files[name] = files
 
         key = self._key(*self._candidates, _TRIAL)
         with self._store.claim(key, compile_seconds()):

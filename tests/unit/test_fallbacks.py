@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from comfyui_slipstream import compile_module
+from comfyui_slipstream.modules.engines import ENGINES
 from comfyui_slipstream.modules.runtime import check
 from comfyui_slipstream.modules.runtime.executable import Executable
+from comfyui_slipstream.modules.runtime.library import library_in
 from comfyui_slipstream.modules.runtime.run import Fallback
 
 
@@ -107,3 +109,24 @@ def test_the_cache_holds_no_weights_or_inputs_and_rebuilds_what_is_damaged(tmp_p
         damaged = shutil.copytree(tmp_path / "first", tmp_path / entry.stem)
         (damaged / entry.name).write_bytes(entry.read_bytes()[:-9])
         assert compiles_in(damaged) == 1
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_code_built_for_a_trial_stays_in_memory_only_if_the_cache_refuses_it(
+    monkeypatch, tmp_path, gained, inductor, is_writable
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SLIPSTREAM_CACHE_DIR", str(tmp_path / ("cache" if is_writable else "file/cache")))
+    monkeypatch.setattr(ENGINES["oneflow"], "missing", lambda device_type: "It would only slow the trial.")
+    layer, x = nn.SiLU(), torch.randn(4, 8)
+    compile_module(layer)(x)
+    (executable,) = library_in(None)._executables.values()
+    assert all(job.done.wait(300) for job in executable.jobs.values())
+    assert set(executable._seconds) == {"aten", "inductor"}
+    assert ("inductor" in executable._files) != is_writable
+
+    library_in(None).store.clear()
+    gained()
+    assert torch.allclose(compile_module(layer, "inductor", first_run="wait")(x), layer(x))
+    gain = gained()
+    assert gain.calls["inductor"] == 1 and gain.compiles == is_writable
