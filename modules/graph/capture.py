@@ -109,7 +109,7 @@ class _Results:
 
     def __init__(self) -> None:
         self.json: Json = None
-        self.ran: dict[Any, Any] = {}
+        self.ran: reads.Ran = []
 
     def collect(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outputs: list[torch.Tensor] = []

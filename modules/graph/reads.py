@@ -16,25 +16,29 @@ from .watch import Watch
 
 # A module's name, then a global of that module and the attributes read from it.
 Read = list[str]
+Ran = list[tuple[types.CodeType, dict[str, Any]]]  # Functions, with their globals.
 # A late import, a destructor or a log handler runs in the middle of a forward, but is no part of it.
 _INTERLUDES = ("_find_and_load", "_find_spec", "__del__")
 _UNREPEATABLE = {("random",), ("time",), ("numpy", "random")}
 
 
 @contextlib.contextmanager
-def recording(is_paused: Callable[[], bool] = lambda: False) -> Iterator[dict[types.CodeType, dict[str, Any]]]:
+def recording(is_paused: Callable[[], bool] = lambda: False) -> Iterator[Ran]:
     """Collect each function that this thread runs, with its globals."""
-    ran: dict[types.CodeType, dict[str, Any]] = {}
+    ran: Ran = []
+    # By identity: code objects are slow to hash, and two modules' copies of a function are equal.
+    seen: dict[int, dict[str, Any]] = {}
     interlude: types.FrameType | None = None
 
     def on_call(frame: types.FrameType, event: str, arg: Any) -> Any:
         nonlocal interlude
-        if interlude is not None or is_paused():
+        if seen.get(id(frame.f_code)) is frame.f_globals or interlude is not None or is_paused():
             return None
         if frame.f_code.co_name in _INTERLUDES or frame.f_globals.get("__name__") in ("logging", "warnings"):
             interlude = frame
             return until_return
-        ran[frame.f_code] = frame.f_globals
+        ran.append((frame.f_code, frame.f_globals))
+        seen[id(frame.f_code)] = frame.f_globals
         return None
 
     def until_return(frame: types.FrameType, event: str, arg: Any) -> Any:
@@ -53,9 +57,9 @@ def recording(is_paused: Callable[[], bool] = lambda: False) -> Iterator[dict[ty
             gc.enable()
 
 
-def reads_of(ran: dict[types.CodeType, dict[str, Any]]) -> list[Read]:
+def reads_of(ran: Ran) -> list[Read]:
     found = set()
-    for code, namespace in ran.items():
+    for code, namespace in ran:
         name = namespace.get("__name__") or ""
         # torch's layers count, because packs replace the functions that they call.
         is_layer = name.startswith("torch.nn.modules.") and name != "torch.nn.modules.module"

@@ -19,6 +19,7 @@ class Tracer:
 
         self._shape_env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._fake_mode = FakeTensorMode(shape_env=self._shape_env)
+        self._fake_mode.cache_enabled = False  # With symbolic sizes, an entry costs more than it saves.
         self._symbols = 0
 
     def size(self, hint: int) -> Any:

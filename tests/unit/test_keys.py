@@ -1,5 +1,6 @@
 """Whatever a forward reads is an input or part of the key. Each change here is made after a compile."""
 
+import importlib
 import random
 import types
 
@@ -193,3 +194,27 @@ def test_a_value_that_changes_at_every_call_stops_being_captured(gained):
         torch.testing.assert_close(compiled(x, step / 7), module(x, step / 7))
     gain = gained()
     assert gain.compiles <= 33 and "called in more than 32 different ways" in gain.splits[0]
+
+
+def test_two_packs_with_copies_of_one_function_each_have_their_globals_keyed(tmp_path, monkeypatch, gained):
+    """Python counts their code objects as equal."""
+    for name in ("first_pack", "second_pack"):
+        (tmp_path / f"{name}.py").write_text("GAIN = 1.0\ndef scale(x):\n    return x * GAIN\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    packs = [importlib.import_module(name) for name in ("first_pack", "second_pack")]
+
+    class Both(nn.Module):
+        def forward(self, x):
+            import first_pack
+            import second_pack
+
+            return second_pack.scale(first_pack.scale(x).sin())
+
+    compiled, x = compile_module(Both(), "aten"), torch.randn(4)
+    results = [compiled(x)]
+    for pack in packs:
+        pack.GAIN = 2.0
+        results.append(compiled(x))
+        torch.testing.assert_close(results[-1], Both()(x))
+        assert not results[-1].equal(results[-2])
+    assert gained().calls["aten"] == 3

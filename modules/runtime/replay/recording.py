@@ -13,6 +13,7 @@ from ...engines import ENGINES
 from ...graph import reads
 from ...graph.errors import Uncapturable
 from ...graph.fingerprint import is_library
+from ...graph.reads import Ran
 from ..run import Host, Run
 from ..tally import Use
 from . import cuda_graph
@@ -26,7 +27,6 @@ _MEMORY_SHARE = 0.12
 _MIN_ALLOWANCE = 256 << 20
 # These read a tensor's values without going through torch's dispatcher.
 _PEEKS = frozenset({"tolist", "numpy", "data_ptr", "__dlpack__"})
-Ran = dict[Any, dict[str, Any]]
 
 
 def record(
@@ -90,15 +90,15 @@ class Recording:
 
 def _hosts_own(ran: Ran, host: Host) -> Ran:
     """The model's code among all that ran. Anybody else's may count steps, or keep any other state."""
-    found = {}
-    for code, namespace in ran.items():
+    found = []
+    for code, namespace in ran:
         name = namespace.get("__name__") or ""
         if is_library(name) or code.co_filename.startswith("<"):
-            found[code] = namespace
+            found.append((code, namespace))
         elif not name.startswith(host.bookkeeping_modules):
             if not name.startswith(host.model_modules):
                 raise Uncapturable(f"{code.co_name}, which is another pack's code, runs inside it")
             if unkeyed := _PEEKS.intersection(code.co_names) | host.unkeyed_options.intersection(code.co_consts):
                 raise Uncapturable(f"{code.co_name} reads {min(unkeyed)}")
-            found[code] = namespace
+            found.append((code, namespace))
     return found
