@@ -46,6 +46,7 @@ class PromptError(Exception):
 class Result:
     seconds: float = 0.0
     step_times: list[float] = field(default_factory=list)  # When each sampler step ended, from the prompt's start.
+    step_numbers: list[int] = field(default_factory=list)  # ComfyUI leaves out events that come too soon.
     node_seconds: dict[str, float] = field(default_factory=dict)  # By class.
     files: list[Path] = field(default_factory=list)
     node_texts: list[str] = field(default_factory=list)
@@ -55,7 +56,9 @@ class Result:
     @property
     def step_seconds(self) -> float:
         """Without the first step, which holds all loading and compiling, unless it is the only one."""
-        return statistics.median([b - a for a, b in itertools.pairwise(self.step_times)] or self.step_times)
+        pairs = itertools.pairwise(zip(self.step_numbers, self.step_times, strict=True))
+        gaps = [(end - start) / (last - first) for (first, start), (last, end) in pairs if last > first]
+        return statistics.median(gaps or self.step_times)
 
     def read_latents(self) -> None:
         for path in self.files:
@@ -208,6 +211,7 @@ class Server:
                     and data["max"] == prompt[data["node"]]["inputs"]["steps"]
                 ):
                     result.step_times.append(now - start)
+                    result.step_numbers.append(data["value"])
                 elif kind == "executed":
                     saved = [file for files in (data["output"] or {}).values() for file in files if type(file) is dict]
                     result.files += [
