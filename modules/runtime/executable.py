@@ -125,11 +125,14 @@ class Executable:
         return list(self.jobs.values())
 
     def _load(self, name: str) -> bool:
-        files = self._store.read(self._key(name))
-        if files is not None:
-            status.count("disk_hits")
+        if (files := self._stored(name)) is not None:
             self._files[name] = files
         return files is not None
+
+    def _stored(self, name: str) -> Files | None:
+        files = self._store.read(self._key(name))
+        status.count("disk_hits", files is not None)
+        return files
 
     def _load_trial(self) -> bool:
         stored = self._store.read(self._key(*self._candidates, _TRIAL))
@@ -149,7 +152,7 @@ class Executable:
     def _code(self, name: str, shapes: Shapes, worker: Worker) -> Files:
         key = self._key(name)
         with self._store.claim(key, compile_seconds()):
-            files = self._files[name] if name in self._files else self._store.read(key)
+            files = self._files[name] if name in self._files else self._stored(name)
             if files is None:
                 with status.compiling(self._region, name, "no code for this graph is in the cache"):
                     files = worker.build(name, self.program, shapes)
